@@ -1,0 +1,1 @@
+"""Benchmarks. Run all of them with `make bench`, or one with `python -m benchmarks.NAME`."""

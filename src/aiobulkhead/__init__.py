@@ -1,0 +1,51 @@
+"""An adaptive concurrency limiter for async Python."""
+
+from typing import TYPE_CHECKING
+
+from ._bulkhead import Bulkhead
+from ._errors import BulkheadFull, Reason, is_refusal
+from ._group import BulkheadGroup
+from ._journal import Adjustment, Stats
+from ._outcome import Outcome
+from ._permit import Permit
+from ._policies.aimd import AIMD
+from ._policies.auto import Auto
+from ._policies.fixed import Fixed
+from ._policies.pid import PID
+from ._policies.protocol import Controller, Decision, Load, Policy
+from ._semaphore import Priority
+
+if TYPE_CHECKING:
+    from .httpx import BulkheadTransport
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use: importing httpx would break a later httpx2.alias_httpx().
+        if name == "BulkheadTransport":
+            from .httpx import BulkheadTransport
+
+            return BulkheadTransport
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+__all__ = [
+    "AIMD",
+    "PID",
+    "Adjustment",
+    "Auto",
+    "Bulkhead",
+    "BulkheadFull",
+    "BulkheadGroup",
+    "BulkheadTransport",
+    "Controller",
+    "Decision",
+    "Fixed",
+    "Load",
+    "Outcome",
+    "Permit",
+    "Policy",
+    "Priority",
+    "Reason",
+    "Stats",
+    "is_refusal",
+]

@@ -1,0 +1,38 @@
+"""Argument checks whose errors name the argument."""
+
+import math
+
+
+def whole(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value!r}")
+    return value
+
+
+def number(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
+    """A finite number from 0 to `most`."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (math.isfinite(value) and 0 <= value <= most) or (positive and value == 0):
+        lower = "above 0" if positive else "at least 0"
+        upper = "finite" if most == math.inf else f"at most {most}"
+        raise ValueError(f"{name} must be {lower} and {upper}, not {value!r}")
+    return value
+
+
+def wait(name: str, value: object) -> float | None:
+    """Seconds to wait, or None for ever."""
+    return None if value is None or value == math.inf else number(name, value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def optional_function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r}")

@@ -1,0 +1,57 @@
+"""One bulkhead's rules for turning an exception into an outcome."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+
+from . import _checks
+from ._journal import logger
+from ._outcome import Outcome, outcome_of_exception
+from ._window import Window, quantile
+
+Classify = Callable[[Exception], Outcome | None]
+ExceptionTypes = type[BaseException] | Iterable[type[BaseException]]
+
+# A call cancelled after this many times the p95 of successes met a deadline outside the block.
+OVERDUE_FACTOR = 3
+# Seconds. Anything shorter may be one slow turn of the event loop.
+OVERDUE_FLOOR = 0.02
+# Fewer successes than this do not show how long calls usually take.
+FEWEST_SUCCESSES = 5
+
+
+class Classifier:
+    __slots__ = ("_classify", "_overdue", "_overload_on", "_window")
+
+    def __init__(
+        self, overload_on: ExceptionTypes, classify: Classify | None, window: Window
+    ) -> None:
+        kinds = tuple(overload_on) if isinstance(overload_on, Iterable) else (overload_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(f"overload_on must hold exception types, not {overload_on!r}")
+        _checks.optional_function("classify", classify)
+        self._overload_on, self._classify, self._window = kinds, classify, window
+        self._overdue = math.inf
+
+    def outcome(self, exc: BaseException, latency: float) -> Outcome:
+        """Never raises: the caller's own exception is the one that must get out."""
+        if isinstance(exc, asyncio.CancelledError):
+            return self._of_cancellation(latency)
+        if self._classify is not None and isinstance(exc, Exception):
+            try:
+                if (outcome := self._classify(exc)) is not None:
+                    return Outcome(outcome)
+            except Exception:
+                logger.exception("classify failed on a %s; using the default", type(exc).__name__)
+        try:
+            return outcome_of_exception(exc, self._overload_on)
+        except Exception:  # a `response` or `status` property that raises
+            return Outcome.FAILURE
+
+    def _of_cancellation(self, latency: float) -> Outcome:
+        if latency < OVERDUE_FLOOR:
+            return Outcome.IGNORE
+        # An outage empties the window of successes, so the last threshold is kept.
+        if len(successes := self._window.successes()) >= FEWEST_SUCCESSES:
+            self._overdue = OVERDUE_FACTOR * quantile(successes, 0.95)
+        return Outcome.OVERLOAD if latency > self._overdue else Outcome.IGNORE

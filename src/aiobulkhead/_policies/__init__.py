@@ -1,0 +1,1 @@
+"""Control laws. They do no I/O and read no clock: both clocks are arguments."""

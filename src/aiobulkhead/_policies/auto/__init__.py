@@ -1,0 +1,5 @@
+"""The default policy."""
+
+from .policy import Auto
+
+__all__ = ["Auto"]

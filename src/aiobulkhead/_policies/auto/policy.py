@@ -1,0 +1,5 @@
+from ..aimd import AIMD
+
+
+class Auto(AIMD):
+    pass
