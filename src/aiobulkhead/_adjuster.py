@@ -11,6 +11,7 @@ import anyio
 
 from ._bulkhead import Bulkhead
 from ._journal import logger
+from ._tasks import cancel_and_wait
 
 PERIOD = 0.25  # seconds between rounds, while any bulkhead is busy
 
@@ -38,9 +39,7 @@ class Adjuster:
     async def stop(self) -> None:
         task, self._task = self._task, None
         if task is not None:
-            task.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
+            await cancel_and_wait([task])
 
     async def _host(self, after_round: Callable[[], None]) -> None:
         async with anyio.create_task_group() as tasks:

@@ -8,12 +8,13 @@ import inspect
 import sys
 import time
 from asyncio import _get_running_loop, current_task
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
 from types import EllipsisType, TracebackType
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 from . import _checks
+from ._batch import Batch
 from ._classifier import Classifier, Classify, ExceptionTypes
 from ._errors import BulkheadFull, Reason
 from ._governor import Governor
@@ -29,6 +30,7 @@ from ._window import Window, quantile
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 WINDOW = 100  # calls behind the quantiles and the error rate of stats()
 HOLD_MEMORY = 50  # calls over which the mean hold time is taken
@@ -167,10 +169,49 @@ class Bulkhead:
         self, *, max_wait: float | EllipsisType | None = ..., priority: Priority = Priority.NORMAL
     ) -> AbstractAsyncContextManager[Permit, None]:
         """`async with` this, to give one call its own options."""
-        if not isinstance(priority, Priority):
-            raise TypeError(f"priority must be a Priority, not {priority!r}")
         wait = self._max_wait if max_wait is ... else _checks.wait("max_wait", max_wait)
-        return _Acquisition(self, priority, wait)
+        return _Acquisition(self, _checked(priority), wait)
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = ...,
+        retries: int = ...,
+        return_exceptions: Literal[False] = ...,
+        priority: Priority = ...,
+    ) -> AbstractAsyncContextManager[AsyncIterator[T], None]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = ...,
+        retries: int = ...,
+        return_exceptions: bool,
+        priority: Priority = ...,
+    ) -> AbstractAsyncContextManager[AsyncIterator[T | Exception], None]: ...
+
+    def map(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = True,
+        retries: int = 0,
+        return_exceptions: bool = False,
+        priority: Priority = Priority.NORMAL,
+    ) -> AbstractAsyncContextManager[AsyncIterator[T | Exception], None]:
+        """Await `fn(item)` for each item, each in a slot. `async with` this, and iterate.
+
+        Items are pulled lazily and always wait for a slot. One that ends in `OVERLOAD` is tried
+        again up to `retries` times. Leaving the block cancels whatever is unfinished.
+        """
+        return Batch(self, fn, items, ordered, retries, return_exceptions, _checked(priority))
 
     def __call__(self, function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
         """Decorate a coroutine function, so that each call of it takes a slot."""
@@ -228,8 +269,9 @@ class Bulkhead:
 
     # For adapters, whose calls do not end in the block in which they began.
 
-    async def _enter(self, priority: int, max_wait: float | None) -> Permit:
-        permit = await self._admit(priority, max_wait)
+    async def _enter(self, priority: int, max_wait: float | None, patient: bool = False) -> Permit:
+        """Take a slot. A `patient` caller is exempt from `max_waiting`."""
+        permit = await self._admit(priority, max_wait, patient)
         self._permits[permit] = permit
         return permit
 
@@ -252,7 +294,7 @@ class Bulkhead:
 
     # The life of a call.
 
-    async def _admit(self, priority: int, max_wait: float | None) -> Permit:
+    async def _admit(self, priority: int, max_wait: float | None, patient: bool = False) -> Permit:
         if _get_running_loop() is not self._loop:
             self._bind()
         slots, arrived = self._slots, time.monotonic()
@@ -270,8 +312,8 @@ class Bulkhead:
             ceiling.notice(found_slot)
         if not found_slot:
             self._governor.blocked += 1
-            reason = self._reason_not_to_queue(priority, max_wait, arrived)
-            if reason := reason or await slots.wait(priority, max_wait):
+            reason = None if patient else self._reason_not_to_queue(priority, max_wait, arrived)
+            if reason := reason or await slots.wait(priority, max_wait, patient):
                 await self._refuse(reason)
         self._admitted += 1
         permit = Permit()
@@ -334,7 +376,10 @@ class Bulkhead:
             latency = held
         try:
             if outcome is None:
-                outcome = _SUCCESS if exc is None else self._classifier.outcome(exc, latency)
+                if exc is None:
+                    outcome = _SUCCESS
+                else:
+                    outcome = permit._outcome = self._classifier.outcome(exc, latency)
             if outcome is not _IGNORE:
                 self._window.record(latency, outcome is not _SUCCESS)
                 try:
@@ -390,6 +435,8 @@ class Bulkhead:
 
     def _bind(self) -> None:
         loop, previous = _get_running_loop(), self._loop
+        if loop is previous:
+            return
         if loop is None:
             raise RuntimeError(f"bulkhead {self._name!r} needs asyncio; trio is not supported")
         if previous is not _NO_LOOP:
@@ -404,6 +451,12 @@ class Bulkhead:
                 self._slots.reset()
         self._loop = loop
         self._tick(time.monotonic())
+
+
+def _checked(priority: Priority) -> Priority:
+    if not isinstance(priority, Priority):
+        raise TypeError(f"priority must be a Priority, not {priority!r}")
+    return priority
 
 
 class _Acquisition:

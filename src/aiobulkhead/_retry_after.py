@@ -3,7 +3,11 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+from ._errors import causes
 
 LONGEST_PAUSE = 300.0  # seconds; a server's mistake must not close a host for a day
 
@@ -18,6 +22,16 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     ):
         if 0 < seconds < math.inf:
             return min(seconds, LONGEST_PAUSE)
+    return None
+
+
+def retry_after_in(exc: BaseException) -> float | None:
+    """The same, from the response that a client's exception carries, however it is wrapped."""
+    for cause in causes(exc):
+        with suppress(Exception):  # it carries none, or something else by that name
+            holder: Any = getattr(cause, "response", cause)
+            if seconds := retry_after(holder.headers):
+                return seconds
     return None
 
 

@@ -32,7 +32,7 @@ class Semaphore:
         self.peak = 0  # the most in flight since the owner last reset it
         self.reserve: tuple[int, ...] = NO_RESERVE  # slots that each priority must leave free
         # Highest priority first. An OrderedDict drops any waiter in O(1); a deque cannot.
-        self._queues: dict[int, OrderedDict[Waiter, None]] = {}
+        self._queues: dict[int, OrderedDict[Waiter, bool]] = {}  # waiter -> patient
 
     def try_acquire(self, priority: int) -> bool:
         taken = self.in_flight + 1
@@ -43,14 +43,14 @@ class Semaphore:
             self.peak = taken
         return True
 
-    async def wait(self, priority: int, timeout: float | None) -> Reason | None:
+    async def wait(self, priority: int, timeout: float | None, patient: bool) -> Reason | None:
         """Queue after `try_acquire` has failed. Returns None with a slot, or why there is none."""
         loop = asyncio.get_running_loop()
         if priority not in self._queues:
             queues = {**self._queues, priority: OrderedDict()}
             self._queues = {rank: queues[rank] for rank in sorted(queues, reverse=True)}
         waiter: Waiter = loop.create_future()
-        self._queues[priority][waiter] = None
+        self._queues[priority][waiter] = patient
         self.waiting += 1
         timer = None
         if timeout is not None:
@@ -94,9 +94,12 @@ class Semaphore:
     def displace(self, priority: int) -> bool:
         """Make room in the queue by dismissing the last waiter of a lower priority, if any."""
         for rank, queue in reversed(self._queues.items()):
-            if queue and rank < priority:
-                self._dismiss(next(reversed(queue)), rank, Reason.QUEUE_FULL)
-                return True
+            if rank >= priority:
+                break
+            for waiter, patient in reversed(queue.items()):
+                if not patient:
+                    self._dismiss(waiter, rank, Reason.QUEUE_FULL)
+                    return True
         return False
 
     def reset(self) -> None:
