@@ -1,0 +1,1 @@
+"""What the HTTP client adapters share. Nothing here imports a client library."""
