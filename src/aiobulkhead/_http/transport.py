@@ -24,7 +24,7 @@ CONNECTION_OPTIONS = ("verify", "cert", "http2", "proxy", "trust_env")
 
 
 class Transport(Generic[Request, Response, Inner]):
-    _library: ClassVar[Any]
+    _library: Any
     _refusal: ClassVar[type[BulkheadFull]]
     _body: ClassVar[type[Body]]
     _idle_connections: ClassVar[int]

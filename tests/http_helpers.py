@@ -1,0 +1,94 @@
+"""A real server in the test's own event loop, which the test can hold up and let go."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+class Outcomes(list):
+    """A policy that keeps the limit, and lists what it is told."""
+
+    state, interval = "listening", 0.1
+
+    def __init__(self):
+        self.latencies, self.running = [], []
+
+    def start(self):
+        return self
+
+    def record(self, began, latency, held, outcome):
+        self.append(outcome)
+        self.latencies.append(latency)
+
+    def tick(self, load):
+        self.running.append(len(load.running()))
+
+
+class Server:
+    """/hang waits for `go` before its headers; /stream and /cut wait after their first chunk."""
+
+    def __init__(self, port, scheme):
+        self.host = f"127.0.0.1:{port}"
+        self.url = f"{scheme}://{self.host}"
+        self.go = asyncio.Event()
+        self.seen = []
+        self.open = self.peak = 0
+
+    async def handle(self, request):
+        self.seen.append(request.raw_path)
+        self.open += 1
+        self.peak = max(self.peak, self.open)
+        try:
+            return await self._answer(request)
+        finally:
+            self.open -= 1
+
+    async def _answer(self, request):
+        headers = dict(request.query)
+        status = int(headers.pop("status", 200))
+        if request.path == "/private" and request.headers.get("Authorization") != "ok":
+            status = 401
+        elif request.path == "/hang":
+            await self.go.wait()
+        elif request.path == "/reset":
+            request.transport.abort()
+        if request.path not in ("/stream", "/cut") and status != 401:
+            return web.Response(text="ok", status=status, headers=headers)
+        response = web.StreamResponse(status=status, headers=headers)
+        await response.prepare(request)
+        await response.write(b"first")
+        if status != 401:
+            await self.go.wait()
+        if request.path == "/cut":
+            request.transport.abort()
+        else:
+            await response.write(b"last")
+        return response
+
+
+@asynccontextmanager
+async def running(handler, listener, tls=None):
+    runner = web.ServerRunner(web.Server(handler, handler_cancellation=True), shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def serve(tls=None):
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = Server(listener.getsockname()[1], "https" if tls else "http")
+    async with running(server.handle, listener, tls):
+        yield server
+        server.go.set()
