@@ -1,0 +1,141 @@
+"""The rules of the script, one request at a time, on a real server."""
+
+import json
+import random
+
+import pytest
+from redis.asyncio import Redis
+
+from aiobulkhead._fleet.ledger import Account, Report, Terms
+from benchmarks.redis_server import redis_server
+
+ALIVE = "aiobulkhead:v1:{limit:x}:alive"
+SHARES = "aiobulkhead:v1:{limit:x}:shares"
+
+
+class OpenForBusiness(Redis):
+    """A fleet that is past its recovery, however long the test is held up."""
+
+    async def evalsha(self, *arguments):
+        self.last = arguments
+        await self.set(ALIVE, json.dumps({"since": 0, "wait": 0}))
+        return await super().evalsha(*arguments)
+
+
+class Holder:
+    def __init__(self, redis, total, want=0):
+        self.redis, self.want, self.share, self.in_flight = redis, want, 0, 0
+        self.account = Account(redis, "x", Terms(total, 60, strict=False), None)
+
+    async def renew(self, reply_arrives=True):
+        grant = await self.account.renew(Report(self.share, self.in_flight, self.want, False))
+        self.request = self.redis.last
+        if reply_arrives:
+            self.share = grant.share
+
+
+@pytest.fixture(scope="module")
+def server():
+    with redis_server() as server:
+        yield server
+
+
+@pytest.fixture
+async def redis(server):
+    async with OpenForBusiness(host="127.0.0.1", port=server.port) as client:
+        await client.flushall()
+        yield client
+
+
+async def settle(*holders):
+    for holder in holders * 4:
+        await holder.renew()
+    return [holder.share for holder in holders]
+
+
+@pytest.mark.parametrize(
+    ("total", "wants", "shares"),
+    [
+        (30, [99, 99, 99], [10, 10, 10]),
+        (30, [2, 99, 99], [2, 14, 14]),
+        (30, [2, 12, 99], [2, 12, 16]),
+        (30, [10, 10, 10], [10, 10, 10]),
+        (30, [0, 0, 99], [0, 0, 30]),
+        (30, [0, 0], [10, 10]),  # spare slots, with a part left for a newcomer
+        (30, [6, 0], [14, 8]),
+        (1, [0], [1]),
+    ],
+)
+async def test_shares_are_max_min_fair(redis, total, wants, shares):
+    assert await settle(*(Holder(redis, total, want) for want in wants)) == shares
+
+
+async def test_odd_slots_are_handed_out_too(redis):
+    assert sorted(await settle(*(Holder(redis, 8, 99) for _ in range(3)))) == [2, 3, 3]
+
+
+async def test_those_lately_busy_keep_a_slot_each_but_only_a_tenth_of_the_cap(redis):
+    holders = [Holder(redis, 20, 99) for _ in range(6)]
+    await settle(*holders)
+    for holder in holders[1:]:
+        holder.want = 0
+    assert sorted(await settle(*holders)) == [0, 0, 0, 1, 1, 18]
+
+
+async def test_a_slot_on_standby_never_leaves_a_busy_holder_with_none(redis):
+    holders = [Holder(redis, 2, 99) for _ in range(3)]
+    await settle(*holders)
+    holders[0].want = 0
+    assert await settle(*holders) == [0, 1, 1]
+
+
+async def test_a_cut_whose_reply_is_lost_frees_nothing(redis):
+    first, second = Holder(redis, 10, 99), Holder(redis, 10, 99)
+    await settle(first)
+    for _ in range(3):
+        await second.renew()
+        await first.renew(reply_arrives=False)
+    assert (first.share, second.share) == (10, 0)
+    assert await settle(first, second) == [5, 5]
+
+
+async def test_a_request_that_arrives_late_or_twice_frees_nothing(redis):
+    first, second = Holder(redis, 10, 99), Holder(redis, 10, 99)
+    await first.renew()
+    holding_nothing = first.request
+    for _ in range(2):
+        await second.renew()
+        await redis.evalsha(*holding_nothing)
+        await second.renew()
+        assert second.share == 0
+        await first.renew(reply_arrives=False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_the_cap_stands_under_lost_replies_late_requests_and_slow_calls(redis, seed):
+    rng, total, requests, fullest = random.Random(seed), 12, [], 0
+    holders = [Holder(redis, total) for _ in range(5)]
+    for _ in range(500):
+        holder = rng.choice(holders)
+        holder.want = rng.choice([0, 1, 4, 99, holder.want, holder.want])
+        holder.in_flight = rng.randint(0, max(holder.share, holder.in_flight))
+        await holder.renew(reply_arrives=rng.random() < 0.7)
+        requests.append(holder.request)
+        if rng.random() < 0.3:
+            await redis.evalsha(*rng.choice(requests[-20:]))
+        fullest = max(fullest, sum(max(h.share, h.in_flight) for h in holders))
+    assert fullest == total
+
+
+async def test_a_large_fleet_is_not_read_in_full_at_every_renewal(redis):
+    holders = [Holder(redis, 50, 99) for _ in range(1000)]
+    await redis.config_resetstat()
+    began = (await redis.time())[0]
+    for holder in holders * 2:
+        await holder.renew()
+    seconds = (await redis.time())[0] + 1 - began
+    plans = (await redis.info("commandstats"))["cmdstat_hgetall"]["calls"]
+    # One for each of the first 32, then at most one every 6.6 ms.
+    assert plans <= 32 + seconds / 0.0066
+    assert 0 < sum(holder.share for holder in holders) <= 50
+    assert json.loads(await redis.hget(SHARES, "fleet"))["holders"] == 1000
