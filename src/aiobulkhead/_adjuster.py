@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import anyio
 
-from ._bulkhead import Bulkhead
+from ._core import Core
 from ._journal import logger
 from ._tasks import cancel_and_wait
 
@@ -18,11 +18,11 @@ PERIOD = 0.25  # seconds between rounds, while any bulkhead is busy
 
 class Adjuster:
     def __init__(self) -> None:
-        self._busy: weakref.WeakSet[Bulkhead] = weakref.WeakSet()
+        self._busy: weakref.WeakSet[Core] = weakref.WeakSet()
         self._task: asyncio.Task[None] | None = None
         self._wanted = asyncio.Event()
 
-    def watch(self, bulkhead: Bulkhead) -> None:
+    def watch(self, bulkhead: Core) -> None:
         """Called at each of a member's ticks; the first call after a rest always ticks."""
         self._busy.add(bulkhead)
         if self._task is not None and self._task.get_loop() is bulkhead._loop:
@@ -60,9 +60,12 @@ class Adjuster:
     def _round(self) -> None:
         loop, now = asyncio.get_running_loop(), time.monotonic()
         for bulkhead in list(self._busy):
-            ours = bulkhead._loop is loop
-            if ours and now >= bulkhead._governor.due:
+            if bulkhead._loop is loop:
+                if now < bulkhead._governor.due:
+                    continue  # even if idle: its policy has yet to see its last calls
                 bulkhead._tick(now)
-            if not (ours and (bulkhead.in_flight or bulkhead.waiting or bulkhead._journal.episode)):
-                self._busy.discard(bulkhead)
-                bulkhead._governor.due = -math.inf
+                slots = bulkhead._slots
+                if slots.in_flight or slots.waiting or bulkhead._journal.episode:
+                    continue
+            self._busy.discard(bulkhead)
+            bulkhead._governor.due = -math.inf

@@ -6,16 +6,14 @@ import asyncio
 import random
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from . import _checks
+from ._core import Core
 from ._outcome import Outcome
 from ._retry_after import retry_after_in
 from ._semaphore import Priority
 from ._tasks import cancel_and_wait
-
-if TYPE_CHECKING:
-    from ._bulkhead import Bulkhead
 
 T = TypeVar("T")
 
@@ -36,7 +34,7 @@ class Batch(Generic[T]):
 
     def __init__(
         self,
-        bulkhead: Bulkhead,
+        bulkhead: Core,
         fn: Callable[[Any], Awaitable[T]],
         items: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
@@ -135,12 +133,12 @@ class Batch(Generic[T]):
 
     def _has_room(self) -> bool:
         bulkhead, results, under_way = self._bulkhead, self._results, len(self._under_way)
-        limit = max(1, bulkhead.limit)
+        limit = max(1, bulkhead._tightest()[0])
         pulled = len(results) if self._ordered else len(results) + under_way
         consumer_is_behind = results and results[0].done()
         if self._failed or pulled >= limit * (UNDER_WAY if consumer_is_behind else LOOK_AHEAD):
             return False
-        if not bulkhead.enforce and under_way >= limit:
+        if bulkhead._rehearsal and under_way >= limit:
             bulkhead._governor.blocked += 1  # nothing else would hold the batch to the limit
             return False
         return under_way < limit * UNDER_WAY

@@ -1,4 +1,4 @@
-"""The bulkhead: admits a call, times it, and lets the governor move the limit."""
+"""The bulkhead as its user sees it: the settings, the ways in, and the operator's controls."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ import functools
 import inspect
 import sys
 import time
-from asyncio import _get_running_loop, current_task
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
+from sys import _getframe
+from threading import get_ident
 from types import EllipsisType, TracebackType
-from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from . import _checks
 from ._batch import Batch
 from ._classifier import Classifier, Classify, ExceptionTypes
-from ._errors import BulkheadFull, Reason
+from ._core import NORMAL, Core
 from ._governor import Governor
-from ._hooks import Ceiling, Observer, Shared
+from ._hooks import Shared
 from ._journal import Adjustment, Journal, Stats
-from ._outcome import Outcome
-from ._permit import UNSURE, OpenPermits, Permit, find_entering_frame
+from ._permit import Permit, find_entering_frame
 from ._policies.auto import Auto
 from ._policies.protocol import Policy
+from ._rehearsal import Rehearsal
 from ._semaphore import Priority, Semaphore
-from ._shedding import EarlyShedder, Headroom
 from ._window import Window, quantile
 
 P = ParamSpec("P")
@@ -33,14 +33,14 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 WINDOW = 100  # calls behind the quantiles and the error rate of stats()
-HOLD_MEMORY = 50  # calls over which the mean hold time is taken
 
-# Looking up an enum member costs more than a global does, and these are on every call's path.
-_SUCCESS, _IGNORE, _NORMAL = Outcome.SUCCESS, Outcome.IGNORE, int(Priority.NORMAL)
-_NO_LOOP: Any = object()
+if sys.version_info >= (3, 12):
+    _current_task = asyncio.current_task
+else:  # where current_task is this look-up, wrapped in a Python function that costs five times more
+    _current_task = vars(asyncio.tasks)["_current_tasks"].get
 
 
-class Bulkhead:
+class Bulkhead(Core):
     """Limits concurrent calls to one dependency, and finds the limit from latency and errors."""
 
     def __init__(
@@ -64,29 +64,14 @@ class Bulkhead:
             raise TypeError(f"name must be a str, not {name!r}")
         if shared is not None and not hasattr(shared, "_attach"):
             raise TypeError(f"shared must be a SharedLimit, not {shared!r}")
-        self._name = name
         self._max_wait = _checks.wait("max_wait", max_wait)
-        self._max_waiting = _checks.whole("max_waiting", max_waiting, minimum=0)
-        self._shedder = EarlyShedder() if _checks.flag("shed_early", shed_early) else None
-        self._enforce = _checks.flag("enforce", enforce)
-        self._slots, self._window, self._journal = Semaphore(0), Window(WINDOW), Journal(name)
-        self._classifier = Classifier(overload_on, classify, self._window)
-        self._governor = Governor(
-            Auto() if policy is None else policy,
-            *(initial_limit, min_limit, max_limit, max_step),
-            *(self._slots, self._window, self._journal),
+        slots, window, journal = Semaphore(0), Window(WINDOW), Journal(name)
+        classifier = Classifier(overload_on, classify, window)
+        limits = initial_limit, min_limit, max_limit, max_step
+        governor = Governor(Auto() if policy is None else policy, *limits, slots, window, journal)
+        super().__init__(
+            name, slots, window, journal, classifier, governor, max_waiting, shed_early, enforce
         )
-        self._loop: asyncio.AbstractEventLoop = _NO_LOOP
-        self._permits: OpenPermits = {}
-        self._admitted = self._would_reject = self._holds = 0
-        self._mean_hold = 0.0  # kept only while not `_plain`
-        self._headroom: Headroom | None = None
-        self._unenforced: dict[Permit, None] = {}  # in flight, but would have been refused
-        self._ceilings: tuple[Ceiling, ...] = ()
-        self._observers: tuple[Observer, ...] = ()
-        self._on_tick: tuple[Callable[[Bulkhead], None], ...] = ()
-        self._plain = True  # none of the optional features is in use, so calls take the short path
-        self._refresh()
         if shared is not None:
             shared._attach(self, None)
 
@@ -120,12 +105,12 @@ class Bulkhead:
     @property
     def enforce(self) -> bool:
         """While false, every call is admitted, and `stats().would_reject` counts the excess."""
-        return self._enforce
+        return self._rehearsal is None
 
     @enforce.setter
     def enforce(self, enforce: bool) -> None:
-        if _checks.flag("enforce", enforce) != self._enforce:
-            self._enforce, self._governor.overridden = enforce, True
+        if _checks.flag("enforce", enforce) != self.enforce:
+            self._rehearsal, self._governor.overridden = None if enforce else Rehearsal(), True
             self._refresh()
 
     def stats(self) -> Stats:
@@ -227,230 +212,43 @@ class Bulkhead:
 
     async def __aenter__(self) -> Permit:
         # __aexit__ gets no token, but an `async with` statement enters and leaves from one frame.
-        frame, loop, now = sys._getframe(1), self._loop, time.monotonic()
+        frame, slots, now = _getframe(1), self._slots, time.monotonic()
+        # The short path: `_admit`, for a call that needs nothing but a free slot. A task of our
+        # loop in our thread shows that the loop is the running one; asking costs a system call.
         if (
             self._plain
-            and _get_running_loop() is loop
+            and (taken := slots.in_flight + 1) <= slots.size
             and now < self._governor.due
-            and self._slots.try_acquire(_NORMAL)
+            and get_ident() == self._thread
+            and (task := _current_task(self._loop)) is not None
         ):
+            slots.in_flight = taken
+            if taken > slots.peak:
+                slots.peak = taken
             self._admitted += 1
             permit = Permit()
             permit._began = now
             permit._latency = permit._outcome = None
         else:
-            permit, loop = await self._admit(_NORMAL, self._max_wait), self._loop
-        permits = self._permits
-        permit._task = current_task(loop)
-        permit._outer = outer = permits.get(frame)
-        if outer is not None:
-            permits[outer] = outer
-        permits[frame] = permit
+            permit = await self._admit(NORMAL, self._max_wait)
+            task = _current_task(self._loop)
+        permit._task = task
+        permit._outer = None
+        if (outer := self._permits.setdefault(frame, permit)) is not permit:
+            self._permits[frame], self._permits[outer], permit._outer = permit, outer, outer
         return permit
 
     async def __aexit__(
         self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
     ) -> None:
-        frame, permits = sys._getframe(1), self._permits
-        if frame not in permits:
-            loop = _get_running_loop()
-            entered = find_entering_frame(
-                permits, loop and current_task(loop), kind is GeneratorExit
-            )
-            if entered is None:
+        frame, permits = _getframe(1), self._permits
+        if (permit := permits.pop(frame, None)) is None:
+            if (entered := find_entering_frame(permits, kind is GeneratorExit)) is None:
                 return
-            frame = entered
-            if permits[frame]._task is UNSURE:
-                permits[frame]._outcome = _IGNORE
-        permit = permits.pop(frame)
+            frame, permit = entered, permits.pop(entered)
         if permit._outer is not None:
             permits[frame] = permits.pop(permit._outer)
         self._finish(permit, exc)
-
-    # For adapters, whose calls do not end in the block in which they began.
-
-    async def _enter(self, priority: int, max_wait: float | None, patient: bool = False) -> Permit:
-        """Take a slot. A `patient` caller is exempt from `max_waiting`."""
-        permit = await self._admit(priority, max_wait, patient)
-        self._permits[permit] = permit
-        return permit
-
-    def _leave(self, permit: Permit, exc: BaseException | None) -> None:
-        """End a call begun with `_enter`. A second time does nothing."""
-        if self._permits.pop(permit, None) is not None:
-            self._finish(permit, exc)
-
-    def _add_ceiling(self, ceiling: Ceiling) -> None:
-        self._ceilings += (ceiling,)
-        self._refresh()
-
-    def _observe(self, observer: Observer) -> None:
-        self._observers += (observer,)
-        self._refresh()
-
-    def _unobserve(self, observer: Observer) -> None:
-        self._observers = tuple(other for other in self._observers if other is not observer)
-        self._refresh()
-
-    # The life of a call.
-
-    async def _admit(self, priority: int, max_wait: float | None, patient: bool = False) -> Permit:
-        if _get_running_loop() is not self._loop:
-            self._bind()
-        slots, arrived = self._slots, time.monotonic()
-        if arrived >= self._governor.due:
-            self._tick(arrived)
-        if priority != _NORMAL and self._headroom is None:
-            self._headroom, self._plain = Headroom(), False
-        if not self._plain:
-            # Whoever can wait for a call to end is served first anyway, and needs no headroom.
-            if self._headroom and max_wait is not None and max_wait <= self._mean_hold:
-                self._headroom.wanted(priority, arrived, self._mean_hold)
-            self._refresh()
-        found_slot = slots.try_acquire(priority)
-        for ceiling in self._ceilings:
-            ceiling.notice(found_slot)
-        if not found_slot:
-            self._governor.blocked += 1
-            reason = None if patient else self._reason_not_to_queue(priority, max_wait, arrived)
-            if reason := reason or await slots.wait(priority, max_wait, patient):
-                await self._refuse(reason)
-        self._admitted += 1
-        permit = Permit()
-        permit._began = time.monotonic()
-        permit._latency = permit._outcome = None
-        if not self._plain:
-            if self._headroom:
-                self._headroom.admitted(priority)
-            if not self._enforce:
-                self._rehearse(permit, priority, max_wait)
-            for observer in self._observers:
-                observer.admitted(permit._began - arrived)
-        return permit
-
-    def _reason_not_to_queue(
-        self, priority: int, max_wait: float | None, now: float
-    ) -> Reason | None:
-        slots = self._slots
-        if max_wait == 0:
-            return Reason.RESERVED if slots.in_flight < slots.size else self._tightest()[1]
-        if self._shedder and max_wait is not None and slots.size:
-            gap = self._mean_hold / slots.size
-            if self._shedder.refuses(priority, slots.ahead_of(priority), gap, max_wait, now):
-                return Reason.SHED
-        if slots.waiting >= self._max_waiting and not slots.displace(priority):
-            return Reason.QUEUE_FULL
-        return None
-
-    async def _refuse(self, reason: Reason) -> NoReturn:
-        limit, obstacle = self._tightest()
-        if reason is Reason.TIMEOUT and obstacle is not Reason.FULL:
-            reason = obstacle
-        self._journal.refused(reason, limit, time.monotonic())
-        for observer in self._observers:
-            observer.refused(reason, True)
-        await asyncio.sleep(0)  # or a retry loop would never let the calls in flight end
-        raise BulkheadFull(self._name, limit, reason)
-
-    def _rehearse(self, permit: Permit, priority: int, max_wait: float | None) -> None:
-        """Count the call if it would have been refused, had the earlier such calls been."""
-        limit, reason = self._tightest()
-        excess = self.in_flight - len(self._unenforced) + self._slots.reserve[priority] - limit
-        if excess <= 0:
-            return
-        self._governor.blocked += 1
-        if max_wait is None or (limit and excess * self._mean_hold / limit < max_wait):
-            return
-        self._unenforced[permit] = None
-        self._would_reject += 1
-        for observer in self._observers:
-            observer.refused(
-                Reason.TIMEOUT if max_wait and reason is Reason.FULL else reason, False
-            )
-
-    def _finish(self, permit: Permit, exc: BaseException | None) -> None:
-        now, governor = time.monotonic(), self._governor
-        held = now - permit._began
-        latency, outcome = permit._latency, permit._outcome
-        if latency is None:
-            latency = held
-        try:
-            if outcome is None:
-                if exc is None:
-                    outcome = _SUCCESS
-                else:
-                    outcome = permit._outcome = self._classifier.outcome(exc, latency)
-            if outcome is not _IGNORE:
-                self._window.record(latency, outcome is not _SUCCESS)
-                try:
-                    governor.controller.record(permit._began, latency, held, outcome)
-                except Exception:
-                    self._journal.policy_failed(now)
-            if now >= governor.due:
-                self._tick(now)
-            if not self._plain:
-                self._unenforced.pop(permit, None)
-                if outcome is not _IGNORE:
-                    self._holds += 1
-                    self._mean_hold += (held - self._mean_hold) / min(self._holds, HOLD_MEMORY)
-                self._refresh()
-                for observer in self._observers:
-                    observer.ended(outcome, latency)
-        finally:
-            self._slots.release()
-
-    # The limit.
-
-    def _tick(self, now: float) -> None:
-        self._journal.tick(now)
-        self._governor.tick(now, self._permits)
-        self._refresh()
-        for callback in self._on_tick:
-            callback(self)
-
-    def _tightest(self) -> tuple[int, Reason]:
-        """The limit in force, and what to tell a caller whom it stops."""
-        limit = self._governor.limit
-        reason = Reason.FULL if limit else Reason.CLOSED
-        for ceiling in self._ceilings:
-            allowed = ceiling.slots(time.monotonic())
-            if allowed is not None and allowed < limit:
-                limit, reason = allowed, ceiling.reason
-        return limit, reason
-
-    def _refresh(self) -> None:
-        """Bring the semaphore into line with the limit, the ceilings and the headroom."""
-        now, loop, slots = time.monotonic(), self._loop, self._slots
-        if loop is not _NO_LOOP and loop is not _get_running_loop() and loop.is_running():
-            loop.call_soon_threadsafe(self._refresh)  # an operator's call from another thread
-            return
-        if self._ceilings:
-            self._ceilings = tuple(c for c in self._ceilings if c.slots(now) is not None)
-        extras = self._headroom or self._shedder or self._ceilings or self._observers
-        self._plain = self._enforce and not extras and not self._unenforced
-        limit = self.limit
-        if self._headroom:
-            slots.reserve = self._headroom.reserve(limit, now)
-        slots.resize(limit if self._enforce else sys.maxsize)
-
-    def _bind(self) -> None:
-        loop, previous = _get_running_loop(), self._loop
-        if loop is previous:
-            return
-        if loop is None:
-            raise RuntimeError(f"bulkhead {self._name!r} needs asyncio; trio is not supported")
-        if previous is not _NO_LOOP:
-            if previous.is_running():
-                raise RuntimeError(
-                    f"bulkhead {self._name!r} is in use by an event loop in another thread;"
-                    " give each thread a bulkhead of its own"
-                )
-            if previous.is_closed():  # its calls will never end
-                abandoned, self._permits, self._unenforced = self._permits, {}, {}
-                abandoned.clear()
-                self._slots.reset()
-        self._loop = loop
-        self._tick(time.monotonic())
 
 
 def _checked(priority: Priority) -> Priority:

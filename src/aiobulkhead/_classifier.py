@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from . import _checks
 from ._journal import logger
@@ -10,7 +10,7 @@ from ._outcome import Outcome, outcome_of_exception
 from ._window import Window, quantile
 
 Classify = Callable[[Exception], Outcome | None]
-ExceptionTypes = type[BaseException] | Iterable[type[BaseException]]
+ExceptionTypes = type[BaseException] | Collection[type[BaseException]]
 
 # A call cancelled after this many times the p95 of successes met a deadline outside the block.
 OVERDUE_FACTOR = 3
@@ -26,7 +26,7 @@ class Classifier:
     def __init__(
         self, overload_on: ExceptionTypes, classify: Classify | None, window: Window
     ) -> None:
-        kinds = tuple(overload_on) if isinstance(overload_on, Iterable) else (overload_on,)
+        kinds = tuple(overload_on) if isinstance(overload_on, Collection) else (overload_on,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise TypeError(f"overload_on must hold exception types, not {overload_on!r}")
         _checks.optional_function("classify", classify)

@@ -2,14 +2,17 @@
 
 import logging
 import math
+import pickle
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 from ._errors import ADVICE, Reason
 
 logger = logging.getLogger("aiobulkhead")
 
-HISTORY = 64  # adjustments kept
+HISTORY = 50  # adjustments kept
 QUIET_SECONDS = 5.0  # without a refusal, after which refusals have stopped
 REPEAT_SECONDS = 60.0  # between two warnings, or two reports of a broken policy
 
@@ -54,10 +57,10 @@ class Journal:
 
     __slots__ = (
         "_failed_at",
+        "_history",
         "_name",
         "_refused_at",
         "_warned_at",
-        "adjustments",
         "episode",
         "refusals",
     )
@@ -65,12 +68,20 @@ class Journal:
     def __init__(self, name: str) -> None:
         self._name = name
         self._warned_at = self._refused_at = self._failed_at = -math.inf
-        self.adjustments: tuple[Adjustment, ...] = ()
+        self._history = b""  # packed: as objects it would be most of an idle bulkhead's memory
         self.refusals: dict[Reason, int] = {}
         self.episode = 0  # refusals since the warning, until they stop
 
+    @property
+    def adjustments(self) -> tuple[Adjustment, ...]:
+        return tuple(Adjustment(*row) for row in self._rows())
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        return pickle.loads(zlib.decompress(self._history)) if self._history else []
+
     def adjusted(self, change: Adjustment, routine: bool) -> None:
-        self.adjustments = (*self.adjustments[1 - HISTORY :], change)
+        rows = [*self._rows()[1 - HISTORY :], astuple(change)]
+        self._history = zlib.compress(pickle.dumps(rows), 1)
         logger.log(
             logging.DEBUG if routine else logging.INFO,
             "bulkhead %r: limit %d -> %d: %s (in flight %d, p95 %.1f ms, errors %.0f%%)",

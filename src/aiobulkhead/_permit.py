@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dis
 import time
 from types import FrameType
@@ -38,24 +39,30 @@ OpenPermits = dict[FrameType | Permit, Permit]
 UNSURE = object()
 
 
-def find_entering_frame(permits: OpenPermits, task: object, closing: bool) -> FrameType | None:
+def find_entering_frame(permits: OpenPermits, closing: bool) -> FrameType | None:
     """Pick the bare block that is ending, when it was entered from another frame.
 
     AsyncExitStack and hand-written wrappers do that. If several blocks could be meant, all are
     marked UNSURE, so that none of them records another's sample.
     """
-    frames = [key for key, p in permits.items() if isinstance(key, FrameType) and p._task is task]
-    frames = [frame for frame in frames if _has_returned(frame)]
-    if not frames:
-        bare = [key for key in permits if isinstance(key, FrameType)]
-        frames = [frame for frame in bare if _has_returned(frame)]
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    bare = {key: permit._task for key, permit in permits.items() if isinstance(key, FrameType)}
+    frames = (
+        [frame for frame, owner in bare.items() if owner is task and _has_returned(frame)]
+        # Before any other task's, or one doubt would spread to every later call.
+        or [frame for frame, owner in bare.items() if owner is UNSURE and _has_returned(frame)]
+        or [frame for frame in bare if _has_returned(frame)]
         # A coroutine collected after its loop closed has no slot left to free.
-        if not frames and not closing:
-            frames = bare
+        or [frame for frame, owner in bare.items() if owner is UNSURE or not closing]
+    )
+    if not frames:
+        return None
     if len(frames) > 1:
         for frame in frames:
             permits[frame]._task = UNSURE
-    return frames[-1] if frames else None
+    if permits[frames[-1]]._task is UNSURE:
+        permits[frames[-1]]._outcome = Outcome.IGNORE
+    return frames[-1]
 
 
 def _has_returned(frame: FrameType) -> bool:

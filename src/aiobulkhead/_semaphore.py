@@ -43,9 +43,18 @@ class Semaphore:
             self.peak = taken
         return True
 
-    async def wait(self, priority: int, timeout: float | None, patient: bool) -> Reason | None:
-        """Queue after `try_acquire` has failed. Returns None with a slot, or why there is none."""
-        loop = asyncio.get_running_loop()
+    async def wait(
+        self,
+        priority: int,
+        timeout: float | None,
+        patient: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Reason | None:
+        """Queue after `try_acquire` has failed. Returns None with a slot, or why there is none.
+
+        A `patient` waiter is never displaced. Passing the running `loop` saves a system call.
+        """
+        loop = loop or asyncio.get_running_loop()
         if priority not in self._queues:
             queues = {**self._queues, priority: OrderedDict()}
             self._queues = {rank: queues[rank] for rank in sorted(queues, reverse=True)}
@@ -86,6 +95,8 @@ class Semaphore:
                     self.in_flight -= 1
                 else:
                     waiter.set_result(None)
+            if not queue:
+                queue.clear()  # gives back the memory of a long queue
 
     def ahead_of(self, priority: int) -> int:
         """How many waiters would be served before a newcomer of this priority."""
@@ -118,3 +129,5 @@ class Semaphore:
         if waiter in queue:
             del queue[waiter]
             self.waiting -= 1
+            if not queue:
+                queue.clear()

@@ -6,7 +6,8 @@ from ._semaphore import Priority
 
 # The chance that a higher priority finds its headroom used up. Lower leaves more slots idle.
 MISS_RATE = 0.001
-# The most of the limit that is kept free. Higher lets a few urgent calls idle the dependency.
+# The most that one priority keeps free, of the slots that it may use itself. Higher lets a few
+# urgent calls idle the dependency.
 MOST_RESERVED = 0.2
 # Admissions over which each priority's share is averaged. Fewer makes the headroom jitter.
 SHARE_MEMORY = 200
@@ -14,6 +15,9 @@ SHARE_MEMORY = 200
 IN_USE_SECONDS, IN_USE_HOLDS = 5.0, 4
 # The part of max_wait allowed under lasting overload. Lower risks an idle slot.
 SHORT_WAIT = 0.1
+# A queue whose wait falls by this many seconds a second is draining. Higher sheds the traffic
+# that follows a burst; lower lets a queue stand.
+SLOWEST_DRAIN = 0.1
 
 
 class Headroom:
@@ -37,33 +41,39 @@ class Headroom:
 
     def reserve(self, size: int, now: float) -> tuple[int, ...]:
         """For each priority, how many slots it must leave free."""
-        most = min(size - 1, math.ceil(size * MOST_RESERVED)) if size else 0
-        reserve, above = [0] * len(Priority), 0.0
-        for priority in reversed(range(1, len(Priority))):
+        reserve, kept, above = [0] * len(Priority), 0, 0.0
+        for priority in range(len(Priority) - 1, 0, -1):
             if now < self._in_use_until[priority]:
                 above = min(0.99, above + max(self._shares[priority], MISS_RATE))
-            if above:
                 # Callers who take a share s of the freed slots use up r spare ones with chance s^r.
-                reserve[priority - 1] = min(most, math.ceil(math.log(MISS_RATE, above)))
+                needed = math.ceil(math.log(MISS_RATE, above))
+                usable = size - kept
+                kept += max(0, min(needed, math.ceil(usable * MOST_RESERVED), usable - 1))
+            reserve[priority - 1] = kept
         return tuple(reserve)
 
 
 class EarlyShedder:
     """Lets a burst queue for all of max_wait, but keeps a queue that never drains short."""
 
-    __slots__ = ("_overloaded_until", "_queued_since")
+    __slots__ = ("_drained_by", "_overloaded_until", "_queued_since")
 
     def __init__(self) -> None:
         self._queued_since = [0.0] * len(Priority)
+        self._drained_by = [0.0] * len(Priority)
         self._overloaded_until = [-math.inf] * len(Priority)
 
     def refuses(self, priority: int, ahead: int, gap: float, max_wait: float, now: float) -> bool:
         """`ahead` callers wait in front of this one, and a slot frees every `gap` seconds."""
         if not ahead:
-            self._queued_since[priority] = now
+            self._queued_since[priority] = self._drained_by[priority] = now
         expected_wait = (ahead + 1) * gap
-        # A burst that was let in has drained within max_wait; a queue that has not is standing.
-        standing = now - self._queued_since[priority] > max_wait
+        # A burst that was let in is served within max_wait, and the queue behind it shrinks.
+        drained_by = now + expected_wait / SLOWEST_DRAIN
+        draining = drained_by <= self._drained_by[priority]
+        if not draining:
+            self._drained_by[priority] = drained_by
+        standing = not draining and now - self._queued_since[priority] > max_wait
         if not (standing or now < self._overloaded_until[priority]):
             return expected_wait > max_wait
         if expected_wait <= (max_wait * SHORT_WAIT if ahead else max_wait):

@@ -19,7 +19,7 @@ class Window:
     def __init__(self, size: int) -> None:
         self._size = size
         self._latencies = array("d", bytes(8 * size))
-        self._failed = [False] * size
+        self._failed = bytearray(size)
         self._recorded = 0
 
     def __len__(self) -> int:

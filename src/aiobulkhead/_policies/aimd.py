@@ -85,14 +85,14 @@ class _AIMDController:
         latencies = sorted(self._window.latencies() + overdue)
         if len(latencies) < settings.min_samples:
             return None
-        decision = self._judge(quantile(latencies, 0.95), self._window.error_rate, load.limit)
+        decision = self._judge(quantile(latencies, 0.95), self._window.error_rate, load)
         if decision is not None:
             self._window.clear()
             self._changed_at, self._judged_until, self._peak = load.now, slow_since, 0
         return decision
 
-    def _judge(self, p95: float, errors: float, limit: int) -> Decision | None:
-        settings = self._settings
+    def _judge(self, p95: float, errors: float, load: Load) -> Decision | None:
+        settings, limit = self._settings, load.limit
         cut = math.floor(round(limit * settings.backoff, 9))
         if errors > settings.high_error_rate:
             self.state = "backing off"
@@ -100,8 +100,9 @@ class _AIMDController:
         if p95 > settings.slow_latency:
             self.state = "backing off"
             return Decision(cut, f"p95 {p95:.3g} s is over {settings.slow_latency:.3g} s")
-        in_use = self._peak * 2 >= limit
-        if p95 < settings.fast_latency and errors < settings.low_error_rate and in_use:
+        # At the maximum, asking for more would only start a cooldown that delays the next cut.
+        may_grow = limit <= self._peak * 2 and limit < load.max_limit
+        if p95 < settings.fast_latency and errors < settings.low_error_rate and may_grow:
             self.state = "growing"
             return Decision(limit + settings.increase, "calls are quick and succeed", routine=True)
         self.state = "holding"
