@@ -1,16 +1,49 @@
-"""A real server in the test's own event loop, which the test can hold up and let go."""
+"""For the HTTP adapters' tests: clients, and a real server that a test can hold up."""
 
 import asyncio
+import importlib
 import socket
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+
+from aiobulkhead import Fixed
 
 
 async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+class Library:
+    """httpx or httpx2, with our transport for it."""
+
+    def __init__(self, name):
+        self._module = importlib.import_module(name)
+        self.Transport = importlib.import_module(f"aiobulkhead.{name}").BulkheadTransport
+
+    def __getattr__(self, name):
+        return getattr(self._module, name)
+
+    def client(self, inner=None, *, limit=None, timeout=60, auth=None, **options):
+        """Returns the client and its group."""
+        if limit is not None:
+            options["initial_limit"] = limit
+        if "group" not in options:
+            options.setdefault("policy", Fixed())
+        transport = self.Transport(inner, **options)
+        return self.AsyncClient(transport=transport, timeout=timeout, auth=auth), transport.group
+
+    def slow(self):
+        """An inner transport that takes ?seconds= to answer, with the query as its headers."""
+
+        async def answer(request):
+            headers = dict(request.url.params)
+            await asyncio.sleep(float(headers.pop("seconds", 0)))
+            return self.Response(int(headers.pop("status", 200)), headers=headers)
+
+        return self.MockTransport(answer)
 
 
 class Outcomes(list):

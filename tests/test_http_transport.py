@@ -30,39 +30,9 @@ from aiobulkhead import (
     Reason,
 )
 from tests.conftest import on_virtual_time
-from tests.http_helpers import Outcomes, serve, until
+from tests.http_helpers import Library, Outcomes, serve, until
 
 URL = "http://host.test/"
-
-
-class Library:
-    """httpx or httpx2, with our transport for it."""
-
-    def __init__(self, name):
-        self._module = importlib.import_module(name)
-        self.Transport = importlib.import_module(f"aiobulkhead.{name}").BulkheadTransport
-
-    def __getattr__(self, name):
-        return getattr(self._module, name)
-
-    def client(self, inner=None, *, limit=None, timeout=60, auth=None, **options):
-        """Returns the client and its group."""
-        if limit is not None:
-            options["initial_limit"] = limit
-        if "group" not in options:
-            options.setdefault("policy", Fixed())
-        transport = self.Transport(inner, **options)
-        return self.AsyncClient(transport=transport, timeout=timeout, auth=auth), transport.group
-
-    def slow(self):
-        """An inner transport that takes ?seconds= to answer, with the query as its headers."""
-
-        async def answer(request):
-            headers = dict(request.url.params)
-            await asyncio.sleep(float(headers.pop("seconds", 0)))
-            return self.Response(int(headers.pop("status", 200)), headers=headers)
-
-        return self.MockTransport(answer)
 
 
 @pytest.fixture(params=["httpx", "httpx2"])
@@ -362,6 +332,31 @@ async def test_cancelling_at_any_step_loses_no_slot(lib):
             await asyncio.wait(calls, timeout=10)
             assert all(call.result().content == b"x" for call in calls if call is not calls[victim])
             assert (group["host.test"].in_flight, group["host.test"].waiting) == (0, 0)
+
+
+async def test_pool_is_replaced_after_many_cancellations_and_closed_after_its_last_response(
+    lib, server, monkeypatch
+):
+    async with serve() as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        client, _ = lib.client()
+        monkeypatch.delenv("HTTP_PROXY")
+        async with client:
+            streaming = await asyncio.create_task(open_stream(client, server.url + "/stream"))
+            old = streaming.extensions["network_stream"].get_extra_info("socket")
+            for _ in range(2):
+                calls = [asyncio.create_task(client.get(server.url + "/hang")) for _ in range(50)]
+                await until(lambda: proxy.open == 51)
+                for call in calls:
+                    call.cancel()
+                await asyncio.wait(calls)
+                await until(lambda: proxy.open == 1)
+            new = (await client.get(server.url)).extensions["network_stream"]
+            proxy.go.set()
+            assert await streaming.aread() == b"firstlast"
+            await until(lambda: old.fileno() == -1)
+            assert new.get_extra_info("socket").fileno() != -1
+    assert not server.seen
 
 
 async def test_reset_before_the_headers_is_a_failure(lib, server):

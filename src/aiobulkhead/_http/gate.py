@@ -160,10 +160,6 @@ class Call:
         self._gate, self._permit = gate, permit
         self._slot: _Slot | None = slot
 
-    @property
-    def ended(self) -> bool:
-        return self._slot is None
-
     def answered(self, response: object, status: int, headers: Mapping[str, str]) -> None:
         """The headers are in, which stops the latency clock."""
         gate, slot = self._gate, self._slot
