@@ -20,7 +20,7 @@ def test_total_is_never_passed_and_nobody_waits_for_a_slot_that_they_may_take(si
     reserve = {1: 0, 11: 2, 12: 2}.get(size, 1)
 
     async def arrive(host):
-        if total.try_acquire(host, 1) or await total.wait(host, 1, 2.5):
+        if total.try_acquire(host) or await total.wait(host, 1, 2.5):
             held.append(host)
 
     async def run():
@@ -47,6 +47,7 @@ def test_total_is_never_passed_and_nobody_waits_for_a_slot_that_they_may_take(si
             while held:
                 total.release(held.pop())
             await run()
-        assert (total._free, total._lanes, total._idle, total._busy) == (size, {}, {}, {})
+        assert total._free == size
+        assert not (total._held or total._lanes or total._idle or total._busy)
 
     virtual_time.run(main())

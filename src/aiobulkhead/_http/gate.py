@@ -55,7 +55,7 @@ class Gate:
         elif options:
             raise TypeError(f"{', '.join(options)} would be ignored: set it on the group you gave")
         self.group, self._key, self._classify = group, key, classify_response
-        self._defaults = host_defaults(group._defaults)
+        self._defaults = {} if isinstance(group, HostGroup) else host_defaults(group._defaults)
         self._max_total = _checks.whole("max_total", max_total)
         self._respect_retry_after = _checks.flag("respect_retry_after", respect_retry_after)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -71,7 +71,11 @@ class Gate:
         if not isinstance(host, str):
             raise TypeError(f"key must return a str or None, not {host!r}")
         bulkhead = self.group.bulkhead(host, **self._defaults)
-        loop = self._bind(bulkhead)
+        loop = asyncio._get_running_loop()
+        if loop is None or loop is not self._loop:
+            loop = self._bind(bulkhead)
+        if self._timer is None and not self.group._entered:
+            self._timer = loop.call_later(PERIOD, self._tick)
         holder = weakref.ref(asyncio.current_task(loop) or loop), host
         # An auth flow runs while its response is open, and would wait for its own slot.
         for slot in self._slots.get(holder, ()):
@@ -85,7 +89,7 @@ class Gate:
         self._slots.setdefault(holder, []).append(slot)
         if bulkhead.enforce:
             total = self._total
-            if not total.try_acquire(host, priority):
+            if not total.try_acquire(host):
                 left = None if max_wait is None else arrived + max_wait - time.monotonic()
                 await self._wait_for_total(slot, priority, left)
             slot.total = total
@@ -130,17 +134,13 @@ class Gate:
         return outcome_of_status(status)
 
     def _bind(self, bulkhead: Bulkhead) -> asyncio.AbstractEventLoop:
-        bulkhead._bind()
-        loop = bulkhead._loop
-        if loop is not self._loop:
-            if self._loop is not None and self._loop.is_running():
-                raise RuntimeError("this client is in use by an event loop in another thread")
-            if self._loop is not None and self._loop.is_closed():  # its requests will never end
-                self._total = Total(self._max_total)
-            self._loop, self._timer = loop, None
-        if self._timer is None and not self.group._entered:
-            self._timer = loop.call_later(PERIOD, self._tick)
-        return loop
+        bulkhead._bind()  # refuses trio
+        if self._loop is not None and self._loop.is_running():
+            raise RuntimeError("this client is in use by an event loop in another thread")
+        if self._loop is not None and self._loop.is_closed():  # its requests will never end
+            self._total = Total(self._max_total)
+        self._loop, self._timer = asyncio.get_running_loop(), None
+        return self._loop
 
     def _tick(self) -> None:
         """The adjuster's round, for a client never entered: nobody would end a task of ours."""

@@ -39,6 +39,6 @@ class HostGroup(BulkheadGroup):
     """A host that the user sets up ahead of its first request gets a host's defaults too."""
 
     def bulkhead(self, name: str, **options: Any) -> Bulkhead:
-        if name not in self:
+        if name not in self._created:
             options |= host_defaults(self._defaults | options)
         return super().bulkhead(name, **options)

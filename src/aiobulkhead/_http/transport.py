@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from .. import _checks
 from .._errors import BulkheadFull
 from .._group import BulkheadGroup
 from .._outcome import Outcome
@@ -73,9 +72,9 @@ class Transport(Generic[Request, Response, Inner]):
         priority = request.extensions.get("bulkhead_priority", Priority.NORMAL)
         if not isinstance(priority, Priority):
             raise TypeError(f"bulkhead_priority must be a Priority, not {priority!r}")
-        pool_timeout = request.extensions.get("timeout", {}).get("pool")
-        # A timeout worked out from a deadline may be negative, and httpx allows that.
-        max_wait = _checks.wait("pool", pool_timeout and max(pool_timeout, 0))
+        max_wait = request.extensions.get("timeout", {}).get("pool")
+        if max_wait is not None and not max_wait > 0:  # as when worked out from a past deadline
+            max_wait = 0
         try:
             return await self._gate.enter(request, priority, max_wait)
         except BulkheadFull as full:
