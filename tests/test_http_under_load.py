@@ -1,0 +1,51 @@
+"""The transports against a server in its own process: a wide crawl, and a short soak."""
+
+import asyncio
+import gc
+import resource
+import subprocess
+import sys
+
+import pytest
+
+from aiobulkhead import Bulkhead
+from benchmarks.http_server import address, http_server
+from benchmarks.servers import ROOT, free_port
+from tests.http_helpers import Library, until
+
+HOSTS = 5000
+
+
+@pytest.fixture(scope="module")
+def port():
+    with http_server(port := free_port(), HOSTS):
+        yield port
+
+
+@pytest.fixture
+def few_descriptors(port):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, usual[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+@pytest.mark.parametrize("library", ["httpx", "httpx2"])
+async def test_crawl_of_5000_hosts_fits_1024_descriptors_and_forgets_hosts(
+    library, port, few_descriptors
+):
+    client, group = Library(library).client(timeout=None, policy=None, max_size=200)
+    async with client:
+        urls = (f"http://{address(host)}:{port}/?seconds=0.05" for host in range(HOSTS))
+        responses = await asyncio.gather(*map(client.get, urls))
+        assert [response.text for response in responses] == ["ok"] * HOSTS
+        await until(lambda: len(group) <= 200)
+    gc.collect()
+    alive = [each for each in gc.get_objects() if type(each) is Bulkhead]
+    assert sum(each.name.endswith(f":{port}") for each in alive) <= 200
+
+
+def test_short_soak_leaves_nothing_behind():
+    command = [sys.executable, "-m", "benchmarks.soak", "--seconds", "9", "--seed", "1"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
