@@ -28,6 +28,10 @@ class Adjuster:
         if self._task is not None and self._task.get_loop() is bulkhead._loop:
             self._wanted.set()
 
+    @property
+    def running(self) -> bool:
+        return self._task is not None and not self._task.get_loop().is_closed()
+
     def start(self, after_round: Callable[[], None]) -> None:
         # A task group must be left by the task that entered it, and wraps exceptions that pass
         # through it. In a task of its own it does neither to the user.

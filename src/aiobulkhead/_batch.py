@@ -154,6 +154,10 @@ class Batch(Generic[T]):
         bulkhead, retries, backoff = self._bulkhead, self._retries, FIRST_BACKOFF
         while True:
             permit = await bulkhead._enter(self._priority, None, patient=True)
+            if self._failed and retries == self._retries:  # its result would never be yielded
+                permit.report(Outcome.IGNORE)
+                bulkhead._leave(permit, None)
+                raise asyncio.CancelledError
             self._room.set()  # the limit may have grown
             try:
                 result = await self._fn(item)

@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument."""
 
+import inspect
 import math
 
 
@@ -34,5 +35,5 @@ def flag(name: str, value: object) -> bool:
 
 
 def optional_function(name: str, value: object) -> None:
-    if value is not None and not callable(value):
-        raise TypeError(f"{name} must be a function, not {value!r}")
+    if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
+        raise TypeError(f"{name} must be a function, and not async: {value!r}")

@@ -43,10 +43,7 @@ class Classifier:
                     return Outcome(outcome)
             except Exception:
                 logger.exception("classify failed on a %s; using the default", type(exc).__name__)
-        try:
-            return outcome_of_exception(exc, self._overload_on)
-        except Exception:  # a `response` or `status` property that raises
-            return Outcome.FAILURE
+        return outcome_of_exception(exc, self._overload_on)
 
     def _of_cancellation(self, latency: float) -> Outcome:
         if latency < OVERDUE_FLOOR:

@@ -121,7 +121,9 @@ class Core:
         permit._latency = permit._outcome = None
         if not self._plain:
             rehearsal = self._rehearsal
-            deserved = not rehearsal or self._rehearse(rehearsal, permit, priority, max_wait)
+            deserved = (
+                patient or not rehearsal or self._rehearse(rehearsal, permit, priority, max_wait)
+            )
             if self._headroom and deserved:
                 self._headroom.admitted(priority)
             for observer in self._observers:
@@ -160,9 +162,11 @@ class Core:
         in_flight = self._slots.in_flight - len(rehearsal.refused)
         excess = in_flight + self._slots.reserve[priority] - limit
         self._governor.blocked += excess > 0
-        if rehearsal.admits(permit, excess, limit, self._mean_hold, max_wait):
+        if rehearsal.admits(permit, excess, limit, self._mean_hold, max_wait, self._max_waiting):
             return True
-        if max_wait and reason is Reason.FULL:
+        if max_wait is None:
+            reason = Reason.QUEUE_FULL
+        elif max_wait and reason is Reason.FULL:
             reason = Reason.TIMEOUT
         elif not max_wait and in_flight <= limit:
             reason = Reason.RESERVED

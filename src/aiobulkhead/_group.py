@@ -83,7 +83,8 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
     async def __aenter__(self) -> Self:
         if asyncio._get_running_loop() is None:
             raise RuntimeError("a BulkheadGroup needs asyncio; trio is not supported")
-        if not self._entered:
+        if not self._adjuster.running:
+            self._entered = 0  # whoever entered in a loop that has closed will never leave
             self._adjuster.start(self._trim)
         self._entered += 1
         return self

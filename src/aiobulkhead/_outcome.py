@@ -1,5 +1,6 @@
 """What a finished call says about the dependency."""
 
+from contextlib import suppress
 from enum import StrEnum
 
 from ._errors import is_refusal
@@ -33,11 +34,12 @@ def outcome_of_exception(
         return max(members, key=_BY_GRAVITY.index)
     if not isinstance(exc, Exception) or is_refusal(exc):
         return Outcome.IGNORE
-    for holder in (exc, getattr(exc, "response", None)):
-        for attribute in ("status_code", "status"):
-            status = getattr(holder, attribute, None)
-            if isinstance(status, int) and 100 <= status <= 599:
-                return outcome_of_status(status)
+    with suppress(Exception):  # a `response` or `status` property that raises
+        for holder in (exc, getattr(exc, "response", None)):
+            for attribute in ("status_code", "status"):
+                status = getattr(holder, attribute, None)
+                if isinstance(status, int) and 100 <= status <= 599:
+                    return outcome_of_status(status)
     # Few clients' timeouts subclass TimeoutError, but all are named for what they are.
     if any("Timeout" in kind.__name__ for kind in type(exc).__mro__):
         return Outcome.OVERLOAD

@@ -6,8 +6,7 @@ from ._semaphore import Priority
 
 # The chance that a higher priority finds its headroom used up. Lower leaves more slots idle.
 MISS_RATE = 0.001
-# The most that one priority keeps free, of the slots that it may use itself. Higher lets a few
-# urgent calls idle the dependency.
+# The most of a small limit that one priority keeps free. Higher lets it idle the dependency.
 MOST_RESERVED = 0.2
 # Admissions over which each priority's share is averaged. Fewer makes the headroom jitter.
 SHARE_MEMORY = 200
@@ -42,13 +41,15 @@ class Headroom:
     def reserve(self, size: int, now: float) -> tuple[int, ...]:
         """For each priority, how many slots it must leave free."""
         reserve, kept, above = [0] * len(Priority), 0, 0.0
+        # Chance swings in demand go as the square root of the size, so a large limit needs less.
+        most = min(size * MOST_RESERVED, math.sqrt(size))
         for priority in range(len(Priority) - 1, 0, -1):
             if now < self._in_use_until[priority]:
                 above = min(0.99, above + max(self._shares[priority], MISS_RATE))
                 # Callers who take a share s of the freed slots use up r spare ones with chance s^r.
                 needed = math.ceil(math.log(MISS_RATE, above))
-                usable = size - kept
-                kept += max(0, min(needed, math.ceil(usable * MOST_RESERVED), usable - 1))
+                # The highest in use gets the most: every step adds to the slots that stand idle.
+                kept += max(0, min(needed, math.ceil(most / 2 if kept else most), size - kept - 1))
             reserve[priority - 1] = kept
         return tuple(reserve)
 

@@ -13,6 +13,8 @@ ROUND_HOLDS = 2
 ROUND_CALLS = 10
 # The error that a round of nothing but overloads counts as; also the largest error acted on.
 WORST_ERROR = 1.0
+# Calls hang if none ends in this many targets. Shorter takes a slow spell for an outage.
+HUNG_TARGETS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class _PIDController:
         self._settings = settings
         self._fraction = 0.0  # of a slot, carried over so that small steps add up
         self._errors: tuple[float, float] | None = None  # of the last two rounds, newest first
+        self._heard_at = -math.inf  # when a call was last seen to end, or to hang
         self._start_round(-math.inf)
 
     def _start_round(self, now: float) -> None:
@@ -53,6 +56,7 @@ class _PIDController:
         self._latency = self._held = 0.0
 
     def record(self, began: float, latency: float, held: float, outcome: Outcome) -> None:
+        self._heard_at = began + held
         if outcome is Outcome.SUCCESS:
             self._successes += 1
             self._latency += latency
@@ -62,6 +66,11 @@ class _PIDController:
 
     def tick(self, load: Load) -> Decision | None:
         self._peak = max(self._peak, load.peak)
+        hung_since = load.now - HUNG_TARGETS * self._settings.target_latency
+        if self._heard_at < hung_since:
+            hung = sum(began < hung_since and latency is None for began, latency in load.running())
+            if hung >= min(ROUND_CALLS, load.limit):
+                self._overloads, self._heard_at = self._overloads + ROUND_CALLS, load.now
         calls, timed = self._successes + self._overloads, max(1, self._successes)
         if calls < ROUND_CALLS or load.now - self._opened < ROUND_HOLDS * self._held / timed:
             return None
