@@ -1,0 +1,173 @@
+"""What a bulkhead costs, with the default policy, as ratios taken in one run.
+
+Times are process CPU time, with the collector on. The two sides of a ratio take turns, and each
+keeps its quickest round, so that a busy machine disturbs neither. Memory is what `tracemalloc`
+finds still allocated, over many bulkheads. A used one has met overload and recovery on virtual
+time, under a long queue, and has a full history. Growth over ten million calls is the size of all
+that the bulkhead refers to, since tracing that many would take minutes.
+"""
+
+import asyncio
+import gc
+import logging
+import random
+import sys
+import time
+import tracemalloc
+from collections.abc import Awaitable, Callable
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+from aiobulkhead import Bulkhead, Outcome
+from aiobulkhead._journal import HISTORY
+
+from . import virtual_time
+from .report import table
+
+Round = Callable[[], Awaitable[float]]
+
+
+async def uncontended(limiter: Any, calls: int = 2_000) -> float:
+    began = time.process_time()
+    for _ in range(calls):
+        async with limiter:
+            pass
+    return time.process_time() - began
+
+
+async def queueing(make: Callable[[], Any]) -> float:
+    limiter = make()
+
+    async def call() -> None:
+        async with limiter:
+            await asyncio.sleep(0)
+
+    began = time.process_time()
+    await asyncio.gather(*(call() for _ in range(10_000)))
+    return time.process_time() - began
+
+
+async def cancelling(waiters: int, arrange: Callable[[list[Any]], None]) -> float:
+    bulkhead = Bulkhead("closed", max_wait=None)
+    bulkhead.pin(0)
+    return await cancel_all(partial(uncontended, bulkhead, 1), waiters, arrange)
+
+
+async def cancelling_bare_tasks(waiters: int, arrange: Callable[[list[Any]], None]) -> float:
+    async def wait() -> None:
+        await asyncio.get_running_loop().create_future()
+
+    return await cancel_all(wait, waiters, arrange)
+
+
+async def cancel_all(wait: Any, waiters: int, arrange: Callable[[list[Any]], None]) -> float:
+    tasks = [asyncio.create_task(wait()) for _ in range(waiters)]
+    await asyncio.sleep(0)
+    arrange(tasks)
+    gc.collect()
+    began = time.process_time()
+    for task in tasks:
+        task.cancel()
+    await asyncio.sleep(0)
+    spent = time.process_time() - began
+    assert all(task.cancelled() for task in tasks)
+    return spent
+
+
+async def ratio(ours: Round, peer: Round, rounds: int) -> str:
+    times = []
+    for _ in range(rounds):
+        gc.collect()
+        times.append((await ours(), await peer()))
+    quickest_ours, quickest_peer = map(min, zip(*times, strict=True))
+    return f"{quickest_ours / quickest_peer:.2f}x"
+
+
+async def fresh() -> Bulkhead:
+    return Bulkhead("idle")
+
+
+async def used() -> Bulkhead:
+    bulkhead = Bulkhead("idle", initial_limit=4, max_limit=16, max_wait=None)
+
+    async def call(_: int) -> None:
+        async with bulkhead as permit:
+            workers = 4 if time.monotonic() % 60 < 30 else 12
+            if bulkhead.in_flight > 2 * workers:
+                permit.report(Outcome.OVERLOAD)
+            await asyncio.sleep(0.5 * max(1, bulkhead.in_flight / workers))
+
+    await asyncio.gather(*map(call, range(4000)))
+    for limit in range(HISTORY - len(bulkhead.adjustments)):
+        bulkhead.resize(1 + limit % 16)
+    return bulkhead
+
+
+def bytes_each(make: Callable[[], Awaitable[Bulkhead]], count: int) -> int:
+    async def measure() -> int:
+        tracemalloc.start()
+        bulkheads = [await make() for _ in range(count)]
+        await asyncio.sleep(0)
+        gc.collect()
+        with_them = tracemalloc.get_traced_memory()[0]
+        bulkheads.clear()
+        gc.collect()
+        without = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return (with_them - without) // count
+
+    return virtual_time.run(measure())
+
+
+def reachable_bytes(root: object) -> int:
+    shared = type | ModuleType | FunctionType | asyncio.AbstractEventLoop
+    seen, pending = {}, [root]
+    while pending:
+        if id(item := pending.pop()) not in seen and not isinstance(item, shared):
+            seen[id(item)] = item
+            pending += gc.get_referents(item)
+    return sum(map(sys.getsizeof, seen.values()))
+
+
+async def growth() -> str:
+    bulkhead = Bulkhead("busy")
+    await uncontended(bulkhead, 1_000_000)
+    before = reachable_bytes(bulkhead)
+    await uncontended(bulkhead, 9_000_000)
+    return f"{reachable_bytes(bulkhead) - before:+} bytes"
+
+
+async def speeds() -> list[tuple[str, str, str]]:
+    ours, peer = partial(uncontended, Bulkhead("free")), partial(uncontended, asyncio.Semaphore(20))
+    rows = [("uncontended, to asyncio.Semaphore", await ratio(ours, peer, 300), "3.5x")]
+    for max_wait in (None, 60):
+        make = partial(Bulkhead, "queue", min_limit=100, max_limit=100, max_wait=max_wait)
+        ours, peer = partial(queueing, make), partial(queueing, lambda: asyncio.Semaphore(100))
+        case = f"10,000 tasks for 100 slots, max_wait={max_wait}, to asyncio.Semaphore"
+        rows.append((case, await ratio(ours, peer, 10), "1.5x"))
+    shuffle = random.Random(0).shuffle
+    for case, run, arrange, target in (
+        ("waiters, oldest first", cancelling, lambda tasks: None, "12x"),
+        ("waiters, newest first", cancelling, list.reverse, "12x"),
+        ("waiters, shuffled", cancelling, shuffle, "12x"),
+        ("tasks with no bulkhead, shuffled", cancelling_bare_tasks, shuffle, ""),
+    ):
+        many, few = partial(run, 100_000, arrange), partial(run, 10_000, arrange)
+        rows.append((f"cancelling 100,000 {case}, to 10,000", await ratio(many, few, 3), target))
+    return rows
+
+
+def main() -> None:
+    logging.disable(logging.WARNING)
+    rows = [
+        *asyncio.run(speeds()),
+        ("memory when idle, fresh", f"{bytes_each(fresh, 1000):,} bytes", "8 KB"),
+        ("memory when idle, after use", f"{bytes_each(used, 3):,} bytes", "8 KB"),
+        ("growth from call 1 million to call 10 million", asyncio.run(growth()), "flat"),
+    ]
+    table("overhead", ("case", "measured", "target"), rows)
+
+
+if __name__ == "__main__":
+    main()
