@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 from redis.asyncio import Redis
@@ -57,6 +58,8 @@ async def settle(*holders):
     ("total", "wants", "shares"),
     [
         (30, [99, 99, 99], [10, 10, 10]),
+        (30, [30, 30], [15, 15]),
+        (30, [12, 12, 12], [10, 10, 10]),
         (30, [2, 99, 99], [2, 14, 14]),
         (30, [2, 12, 99], [2, 12, 16]),
         (30, [10, 10, 10], [10, 10, 10]),
@@ -70,8 +73,18 @@ async def test_shares_are_max_min_fair(redis, total, wants, shares):
     assert await settle(*(Holder(redis, total, want) for want in wants)) == shares
 
 
-async def test_odd_slots_are_handed_out_too(redis):
-    assert sorted(await settle(*(Holder(redis, 8, 99) for _ in range(3)))) == [2, 3, 3]
+async def test_any_demands_are_met_as_if_the_slots_were_dealt_out_one_by_one(redis):
+    rng = random.Random(0)
+    for _ in range(40):
+        await redis.flushall()
+        wants = [rng.randint(1, 12) for _ in range(rng.randint(1, 6))]
+        total, dealt = rng.randint(len(wants), sum(wants)), [0] * len(wants)
+        for _ in range(total):
+            dealt[min((n, i) for i, n in enumerate(dealt) if n < wants[i])[1]] += 1
+        holders = [Holder(redis, total, want) for want in wants]
+        shares = await settle(*holders)
+        assert sorted(shares) == sorted(dealt), (total, wants)
+        assert all(holder.share <= holder.want for holder in holders)
 
 
 async def test_those_lately_busy_keep_a_slot_each_but_only_a_tenth_of_the_cap(redis):
@@ -129,13 +142,13 @@ async def test_the_cap_stands_under_lost_replies_late_requests_and_slow_calls(re
 
 async def test_a_large_fleet_is_not_read_in_full_at_every_renewal(redis):
     holders = [Holder(redis, 50, 99) for _ in range(1000)]
-    await redis.config_resetstat()
-    began = (await redis.time())[0]
-    for holder in holders * 2:
+    for holder in holders:
         await holder.renew()
-    seconds = (await redis.time())[0] + 1 - began
-    plans = (await redis.info("commandstats"))["cmdstat_hgetall"]["calls"]
-    # One for each of the first 32, then at most one every 6.6 ms.
-    assert plans <= 32 + seconds / 0.0066
+    await redis.config_resetstat()
+    began = time.time()
+    for holder in holders[:200]:
+        await holder.renew()
+    plans = (await redis.info("commandstats")).get("cmdstat_hgetall", {"calls": 0})["calls"]
+    assert plans <= 2 + (time.time() - began) / 0.2
     assert 0 < sum(holder.share for holder in holders) <= 50
     assert json.loads(await redis.hget(SHARES, "fleet"))["holders"] == 1000

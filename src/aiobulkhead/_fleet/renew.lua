@@ -42,7 +42,7 @@ local function share_among_busy(fleet, busy, slots)
   sort_by(busy, function(holder) return holder.want end)
   local short = {}
   for i, holder in ipairs(busy) do
-    if holder.want <= slots / (#busy - i + 1) then
+    if #short == 0 and holder.want <= slots / (#busy - i + 1) then
       holder.target, slots = holder.want, slots - holder.want
     else
       short[#short + 1] = holder
