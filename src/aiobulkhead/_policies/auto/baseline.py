@@ -7,11 +7,12 @@ import math
 from .tally import Tally
 
 # Calls that the baseline remembers, or dips if that is more. More is steadier, and slower to drift.
-MEMORY, MEMORY_DIPS = 150, 2
+MEMORY, MEMORY_DIPS = 1500, 6
+YOUNG = 150
 # Calls over which the spread is averaged. Fewer makes every threshold jitter.
 SPREAD_MEMORY = 200
 # Standard errors beyond which a difference is no accident. Fewer chases noise.
-SIGNIFICANT = 2.5
+SIGNIFICANT = 3.0
 # A smaller difference than this is never news, however many calls show it.
 NEGLIGIBLE = 0.03
 # A queue moves the logarithm of quick calls most, so spread magnifies it by about this much for
@@ -20,10 +21,10 @@ MAGNIFICATION = 0.7
 
 
 class Baseline:
-    __slots__ = ("_spread_calls", "disputed", "tally", "variance")
+    __slots__ = ("_spread_calls", "disputed", "measured", "tally", "variance")
 
     def __init__(self, first: Tally) -> None:
-        self.tally = first
+        self.tally, self.measured = first, False
         self.variance, self._spread_calls = first.variance, first.calls
         self.disputed: Tally | None = None  # a higher reading, which awaits a second opinion
 
@@ -49,7 +50,7 @@ class Baseline:
         if self.differs(tally):
             if self.excess(tally) < 0:
                 self.tally, self.disputed = tally, None
-        elif self.tally.calls < MEMORY:
+        elif self.tally.calls < YOUNG:
             self.tally = self.tally.merged(tally)
 
     def measure(self, dip: Tally, may_rise: bool) -> bool:
@@ -57,12 +58,13 @@ class Baseline:
         self._learn_spread(dip)
         disputed, self.disputed = self.disputed, None
         if not self.differs(dip):
-            self.tally = self.tally.merged(dip, max(MEMORY, MEMORY_DIPS * dip.calls))
+            memory = min(MEMORY, MEMORY_DIPS * dip.calls) if self.measured else dip.calls / 2
+            self.tally, self.measured = self.tally.merged(dip, memory), True
             return True
         if self.excess(dip) < 0:
             self.tally = dip
-        elif may_rise:
-            self.tally = disputed if disputed and disputed.over(dip) < 0 else dip
+        elif may_rise and disputed and not self.differs(dip, disputed):
+            self.tally = disputed.merged(dip)
         else:
             self.disputed = dip
         return False

@@ -12,7 +12,7 @@ from .tally import Cohort, Tally
 # The fewest calls in a round, and how many more for each unit of variance. Fewer is noisier.
 ROUND_CALLS, ROUND_CALLS_PER_VARIANCE = 10, 6
 # The shortest round, in seconds. Less would judge a single pause of the event loop.
-ROUND_SECONDS = 0.01
+ROUND_SECONDS = 0.003
 # Rounds that `recent` remembers besides the last.
 RECENT_ROUNDS = 2
 # Calls over which the rhythm is taken. Fewer has processes disagree on when to dip.
@@ -35,7 +35,7 @@ class Round:
 
 class Gauges:
     __slots__ = (
-        "_blocked", "_opened", "_peak", "_rhythm", "baseline", "cohort", "last_wall", "proven",
+        "_blocked", "_opened", "_peak", "_rhythm", "baseline", "ceiling", "cohort", "last_wall", "proven",
         "reason", "recent", "routine", "tally", "target", "tolerance", "usual_peak",
     )  # fmt: skip
     baseline: Baseline  # set when warming ends

@@ -13,7 +13,7 @@ from .pushback import Pushback
 from .states import Open, State, Steady, Warming
 
 # Ticks in one hold time, and the fewest seconds between two. More often costs CPU; less blurs dips.
-TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.002
+TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.001
 # An overload that took this many hold times is a timeout, and not a refusal.
 TIMEOUT_HOLDS = 4
 CEILING_ROOM = 1.5
@@ -58,7 +58,7 @@ class _AutoController:
             if (cohort := gauges.cohort) is not None and cohort.since <= began < cohort.until:
                 cohort.ended.add(latency, held)
         elif outcome is _OVERLOAD:
-            self._overloads.append(latency)
+            self._overloads.append((began, latency))
 
     def tick(self, load: Load) -> Decision | None:
         gauges, pushback = self._gauges, self._pushback
@@ -70,11 +70,14 @@ class _AutoController:
         if successes:
             pushback.succeeded(successes, gauges.target)
         hold = gauges.tally.hold if warming and gauges.tally.calls else 0 if warming else gauges.hold
-        for latency in self._overloads:
+        for began, latency in self._overloads:
             slow = not warming and latency > TIMEOUT_HOLDS * gauges.baseline.tally.hold
-            pushback.overloaded(slow, min(load.limit, load.in_flight), load.min_limit)
+            pushback.overloaded(began, load.now, slow, min(load.limit, load.in_flight), load.min_limit)
         self._overloads.clear()
         blocked = bool(load.blocked or load.waiting)
+        gauges.ceiling = pushback.ceiling
+        if pushback.outage and not warming:
+            gauges.restart(load.now)
         gauges.note(load.peak, blocked)
         self._state = self._state.tick(gauges, load, successes)
         gauges.last_wall = load.wall

@@ -9,82 +9,128 @@ TRIGGER = 6
 # Successes in a row, plus this many for each slot, after which slots come back twice as fast.
 # Fewer overshoots a quota; more is slow to use capacity that has returned.
 RUN, RUN_PER_SLOT = 80, 3
-# Overloads in a row that mean an outage, after which the ceiling doubles back up.
-OUTAGE = 10
-# Calls over which the recent share of overloads is taken.
+# Overloads in a row that mean an outage, and the part of the slots lost that then return at once.
+# Fewer, or a larger part, overshoots a quota.
+OUTAGE, REBOUND = 6, 0.7
+# Calls over which the recent share of overloads is taken. Fewer takes stray timeouts for an outage.
 RECENT = 30
 # A share of overloads above this is never a background. More would learn to ignore a real limit.
 MOST_STRAY = 0.35
-# A stage of the descent ends at this part of its first ceiling, and this many overloads. Longer
-# stages refuse more calls before a background is known; shorter ones imagine it.
-STAGE_DEPTH, STAGE_OVERLOADS = 0.85, 4
-# Overloads are rarer if their share falls to this part of the last stage's.
-RARER = 0.4
-# The accepted share is this many times the background, which few overloads have measured.
-MARGIN = 1.8
+# Overloads before a trial, and how that grows with each one that blames load, up to a most.
+# Fewer idles a dependency with a real limit; more starves one that has none.
+FIRST_TRIAL, TRIAL_BACKOFF, LAST_TRIAL = 8, 4, 2000
+# The part of the ceiling at which a trial runs. More does not get clear of a real limit.
+TRIAL_DEPTH = 0.8
+# A trial lasts for as many calls as would bring this many overloads, and this many of them show a
+# background. Fewer is quicker, and more often wrong.
+EXPECTED, TELLING = 7, 3
+# A background is accepted this many times over, because few overloads have measured it.
+MARGIN = 1.7
 
 
-class _Stage:
-    __slots__ = ("calls", "earlier", "overloads", "top")
+class Count:
+    __slots__ = ("calls", "overloads")
 
-    def __init__(self, top: float, earlier: float = math.inf) -> None:
-        self.top, self.earlier = top, earlier  # the ceiling at its start; the last stage's share
+    def __init__(self) -> None:
         self.calls = self.overloads = 0
+
+    @property
+    def share(self) -> float:
+        return self.overloads / self.calls
+
+
+class Trial(Count):
+    """A spell at a ceiling so low that overloads caused by load would stop."""
+
+    __slots__ = ("began", "length", "restore")
+
+    def __init__(self, began: float, length: float, restore: float) -> None:
+        super().__init__()
+        self.began, self.length, self.restore = began, length, restore
 
 
 class Pushback:
     """Each overload takes a slot and each success gives a little back, so their ratio settles."""
 
-    __slots__ = ("_debt", "_rate", "_recent", "_run", "_stage", "_streak", "background", "ceiling")
+    __slots__ = (
+        "_count", "_debt", "_patience", "_rate", "_recent", "_run", "_streak",
+        "background", "ceiling", "trial",
+    )  # fmt: skip
 
     def __init__(self, rate: float) -> None:
         self.ceiling = math.inf
         self.background = 0.0  # the share of overloads that a lower limit does not reduce
-        self._rate = rate
+        self.trial: Trial | None = None
+        self._rate, self._patience, self._count = rate, FIRST_TRIAL, Count()
         self._debt = self._recent = 0.0
         self._run = self._streak = 0  # successes since an overload; overloads in the last run
-        self._stage = _Stage(0)
+
+    @property
+    def _accepted(self) -> float:
+        return min(0.6, self._rate + MARGIN * self.background)
+
+    @property
+    def outage(self) -> bool:
+        return self._streak >= OUTAGE and self.ceiling < REBOUND * self._streak
 
     def succeeded(self, calls: int, limit: float) -> None:
         """`limit` is what latency allows: a ceiling well above it has no more to say."""
-        share = min(0.6, self._rate + MARGIN * self.background)
-        refund = share / (1 - share)
+        refund = self._accepted / (1 - self._accepted)
         self._debt = max(0.0, self._debt - refund * calls)
         self._recent *= (1 - 1 / RECENT) ** calls
         self._run += calls
-        if self.ceiling == math.inf:
-            self.background *= 1 - min(1.0, self._run * self.background / 1000) * min(1, calls)
-            return
-        haste = 1 + (self._run / (RUN + RUN_PER_SLOT * self.ceiling)) ** 2
-        self.ceiling += calls * (1 if self._streak >= OUTAGE else min(1, refund * haste))
-        self._stage.calls += calls
-        if self.ceiling > limit + TRIGGER:
-            self.ceiling = math.inf
-        elif self.ceiling * STAGE_DEPTH > self._stage.top + 1:
-            self._stage = _Stage(self.ceiling)
+        if self._run * self.background > 2 * EXPECTED:
+            self.background = 0.0
+        if self.trial:
+            self.trial.calls += calls
+            if self.trial.calls >= self.trial.length:
+                self._judge(self.trial)
+        elif self.ceiling < math.inf:
+            self._count.calls += calls
+            haste = 1 + (self._run / (RUN + RUN_PER_SLOT * self.ceiling)) ** 2
+            self.ceiling += calls * (1 if self.outage else min(1, refund * haste))
+            if self.ceiling > limit + TRIGGER:
+                self.lift()
 
-    def overloaded(self, slow: bool, in_flight: int, floor: int) -> None:
+    def overloaded(self, began: float, now: float, slow: bool, in_flight: int, floor: int) -> None:
         self._recent += (1 - self._recent) / RECENT
         # Had a queue caused a few timeouts, the other calls would be slow, and latency would tell.
         if slow and self._recent < MOST_STRAY:
             return
         self._streak, self._run = 1 if self._run else self._streak + 1, 0
-        if self.ceiling < math.inf:
+        if self.ceiling == math.inf:
+            self._debt += 1
+            if self._debt > TRIGGER * (1 + 10 * self.background):
+                self.ceiling, self._count = max(floor, in_flight), Count()
+        elif not self.trial:
             self.ceiling = max(floor, self.ceiling - 1)
-            self._descend(floor)
-            return
-        self._debt += 1
-        if self._debt > TRIGGER * (1 + 10 * self.background):
-            self.ceiling, self.background, self._debt = max(floor, in_flight), 0.0, 0.0
-            self._stage = _Stage(self.ceiling)
+            self._count.calls += 1
+            self._count.overloads += 1
+            if self._count.overloads >= self._patience:
+                self._try_lower(now, floor)
+        elif self._streak >= OUTAGE:
+            self.trial = None
+        elif began > self.trial.began:
+            self.trial.calls += 1
+            self.trial.overloads += 1
 
-    def _descend(self, floor: int) -> None:
-        """Two stages down with overloads no rarer: load is not their cause."""
-        stage = self._stage
-        stage.calls, stage.overloads = stage.calls + 1, stage.overloads + 1
-        if stage.overloads < STAGE_OVERLOADS or self.ceiling > max(floor, STAGE_DEPTH * stage.top):
-            return
-        share = stage.overloads / stage.calls
-        self._stage = _Stage(self.ceiling, share)
-        if stage.earlier * RARER < share < MOST_STRAY and stage.earlier < MOST_STRAY:
-            self.ceiling, self.background = math.inf, (share + stage.earlier) / 2
+    def lift(self) -> None:
+        self.ceiling, self.trial, self._debt = math.inf, None, 0.0
+
+    def _try_lower(self, now: float, floor: int) -> None:
+        share, self._count = self._count.share, Count()
+        if share < MOST_STRAY and self._recent < MOST_STRAY:
+            # Were a share s of calls too many, a ceiling lower by s would stop them.
+            level = max(floor, self.ceiling * TRIAL_DEPTH * (1 - share))
+            self.trial = Trial(now, EXPECTED / share + self.ceiling - level, self.ceiling)
+            self.ceiling = level
+
+    def _judge(self, trial: Trial) -> None:
+        stray = trial.overloads >= TELLING and trial.share < MOST_STRAY
+        news = stray and trial.share > self.background * 1.2
+        self.ceiling, self.trial = trial.restore, None
+        self.background = trial.share if stray else 0.0
+        if news:
+            self.lift()
+        else:
+            self._patience = min(LAST_TRIAL, self._patience * TRIAL_BACKOFF)

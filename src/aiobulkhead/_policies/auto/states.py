@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ..protocol import Load
 from . import schedule
-from .baseline import Baseline
+from .baseline import YOUNG, Baseline
 from .gauges import ROUND_CALLS, Gauges, Round
 from .lookout import Lookout
 from .tally import Cohort, Tally
@@ -27,14 +27,32 @@ CALM = 0.12
 FORGET = 0.998
 DEEPEST, SHALLOWEST = 0.25, 0.55
 HELD = 0.75
-FLAT, SMALL = 0.35, 2.2
-MOST_ALLOWED = 1.4
+FLAT, SMALL = 0.2, 2.3
+TINY = 2.0
 GAIN = 0.4
 STEADY_HOLDS = 1.5
 FLOOR = 0.7
 ALARM = 0.35
 DIP_UNSURE, DIP_SURE = 0.5, 0.85
 TRUST = 3
+LOWEST = 1
+AGAIN = 0
+STRICT = 1
+EAGER = 1
+DISCOUNT = 0
+WATCH_PACE = 7
+FUTILE = 0.08
+SECOND = 1
+YOUTH = 25
+RISE_Z = 2.5
+RISE = 0.08
+JOIN = 1.1
+REBOUND_ROUNDS = 8
+SUNK = 4
+PROBE_HOLDS = 4
+DEEPER = 0.5
+QUEUED = 0.55
+YIELD = 0.7
 CALM_SHARE = 0.4
 HASTE = 1.8
 
@@ -46,7 +64,7 @@ class State(Protocol):
 
 
 def allowance(gauges: Gauges) -> float:
-    share = min(MOST_ALLOWED, FLAT + SMALL / math.sqrt(gauges.target))
+    share = FLAT + SMALL / math.sqrt(gauges.target) + TINY / gauges.target**2
     return math.log1p(gauges.tolerance * share)
 
 
@@ -80,19 +98,21 @@ class Warming:
         if (first := cohort.result(load, WARM_PATIENCE)) is None:
             return self
         gauges.baseline, gauges.recent, gauges.usual_peak = Baseline(first), first, self._peak
-        return Open(gauges, load, calm=first.variance <= UNIFORM or credit > first.calls)
+        return Open(gauges, load, calm=first.variance <= UNIFORM or credit > first.calls, first=first)
 
 
 class Open:
     name = "open"
 
-    def __init__(self, gauges: Gauges, load: Load, calm: bool = True) -> None:
+    def __init__(self, gauges: Gauges, load: Load, calm: bool = True, first=None) -> None:
+        self._first, self._rounds, self._waited = first, 0, 0
+        self._since_first = Tally()
         gauges.restart(load.now)
         gauges.cohort = None
         self._calm = calm
         self._suspicion = 0
         self._fenced_from = 0.0
-        self._peak = 0
+        self._peak = self._last_peak = 0
         self._lookout = Lookout()
         self._before: Tally | None = None
         self._during: Tally | None = None
@@ -114,7 +134,23 @@ class Open:
         if (last := gauges.take_round(load)) is None:
             return self
         excess, error = baseline.excess(last.tally), baseline.error(last.tally)
-        self._peak = last.peak
+        growing = last.peak > 1.25 * self._last_peak
+        self._peak = self._last_peak = last.peak
+        self._rounds += 1
+        if self._first and self._rounds <= YOUTH:
+            if LOWEST and not growing and baseline.excess(last.tally, self._first) < -RISE - RISE_Z * baseline.error(last.tally, self._first):
+                self._first = last.tally
+                gauges.recent = last.tally
+                self._rounds = min(self._rounds, YOUTH - AGAIN)
+            rise = baseline.excess(gauges.recent, self._first)
+            if rise - RISE_Z * baseline.error(gauges.recent, self._first) > RISE:
+                baseline.tally = self._first
+                if excess > 2 * slow:
+                    gauges.proven = True
+                    gauges.aim(min(gauges.target, last.peak), "")
+                    return probe(gauges, load, last)
+                gauges.aim(min(gauges.target, last.peak / math.exp(rise) * JOIN), "latency rose with the first calls")
+                return Steady(gauges, load)
         if excess - 1.5 * error > slow:
             fence = FENCE * gauges.usual_peak + SPARE
             if fence < gauges.target:
@@ -122,11 +158,12 @@ class Open:
                 gauges.aim(fence, f"latency is {times(excess)} normal: taking in the slack")
             self._suspicion += 1
             if last.blocked and self._suspicion >= 2:
-                return Probing(gauges, load, last)
+                return probe(gauges, load, last)
         else:
             self._suspicion = 0
             self._calm = excess - error <= slow
-            baseline.observe(last.tally)
+            if not growing:
+                baseline.observe(last.tally)
             if excess < CALM + error:
                 gauges.usual_peak = max(gauges.usual_peak * FORGET, last.peak)
                 if self._fenced_from > gauges.target:
@@ -135,8 +172,10 @@ class Open:
             elif last.blocked:
                 gauges.usual_peak = max(gauges.usual_peak, last.peak / math.exp(excess))
         if self._during and self._before:
-            self._after = self._after.merged(last.tally)
-            if self._after.calls >= 1.5 * self._during.calls:
+            self._after = self._after.merged(last.tally, self._during.calls)
+            self._waited += 1
+            rebound = baseline.excess(self._after, self._during) > 0.6 * baseline.excess(self._before, self._during)
+            if self._after.calls >= 1.2 * self._during.calls and (rebound or self._waited > REBOUND_ROUNDS):
                 before, during, after = self._before, self._during, self._after
                 self._before, self._during, self._after = None, None, Tally()
                 if self._lookout.convinced_by(
@@ -157,9 +196,9 @@ class Open:
             if (during := gauges.cohort.result(load, PATIENCE)) is not None:
                 gauges.cohort = None
                 self._during = during if during.calls >= 4 else None
-        elif (cohort := due(gauges, load, schedule.USUAL)) is not None:
+        elif (cohort := due(gauges, load, WATCH_PACE)) is not None:
             gauges.cohort, self._before = cohort, gauges.recent
-            self._during, self._after = None, Tally()
+            self._during, self._after, self._waited = None, Tally(), 0
 
 
 SETTLE = 0.3
@@ -174,67 +213,78 @@ def due(gauges: Gauges, load: Load, pace: float) -> Cohort | None:
     return Cohort(since, start + schedule.dip_length(hold) - schedule.SKEW)
 
 
+def probe(gauges, load, last):
+    excess = gauges.baseline.excess(last.tally)
+    part = max(DEEPEST, min(SHALLOWEST, 0.8 * math.exp(-excess)))
+    above = min(gauges.target, last.peak)
+    return Probing(gauges, load, last.tally, last.throughput, above, part, f"latency is {times(excess)} normal")
+
+
 class Probing:
     name = "probing"
 
-    def __init__(self, gauges: Gauges, load: Load, last: Round) -> None:
-        excess = gauges.baseline.excess(last.tally)
-        self._restore = self._above = min(gauges.target, load.limit)
-        self._before, self._throughput = last.tally, last.throughput
-        self._first = last.tally
-        self._deadline = 0.0
-        part = max(DEEPEST, min(SHALLOWEST, 0.8 * math.exp(-excess)))
-        self._lower(gauges, load, part, f"latency is {times(excess)} normal")
-
-    def _lower(self, gauges: Gauges, load: Load, part: float, why: str) -> None:
-        level = max(load.min_limit, round(self._above * part))
+    def __init__(self, gauges, load, before, throughput, above, part, why, start=None) -> None:
+        self._start = start or (before, above)
+        self._first = start is None
+        self._before, self._throughput, self._above = before, throughput, above
+        level = max(load.min_limit, round(above * part))
         gauges.aim(level, f"{why}: trying a lower limit")
         gauges.cohort = None
-        self._deadline = load.now + self._before.hold * (10 + 4 * gauges.enough / level)
+        self._deadline = load.now + before.hold * (10 + 4 * gauges.enough / level)
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
         baseline, level, cohort = gauges.baseline, gauges.target, gauges.cohort
-        if load.now > self._deadline:
-            gauges.aim(self._restore, "too few calls ended to judge the lower limit")
+        if load.now > self._deadline or gauges.ceiling < level:
+            gauges.aim(self._start[1], "too few calls ended to judge the lower limit")
             return Steady(gauges, load)
         if cohort is None:
             if load.limit <= level or load.in_flight <= level:
                 gauges.cohort = Cohort(load.now)
             return self
-        if cohort.until == math.inf and cohort.ended.calls >= gauges.enough:
-            cohort.until = load.now
+        if cohort.until == math.inf and (calls := cohort.ended.calls) >= 3:
+            if calls >= gauges.enough or load.now - cohort.since > PROBE_HOLDS * cohort.ended.hold:
+                cohort.until = load.now
         if (dip := cohort.result(load, PATIENCE)) is None:
             return self
         fall, error = baseline.excess(self._before, dip), baseline.error(self._before, dip)
         held = level / dip.hold > HELD * self._throughput
-        held = held or fall - error > 0.7 * math.log(self._above / level)
-        normal = gauges.proven and not baseline.differs(dip)
-        if held and not normal and level > load.min_limit:
-            self._above, self._before = level, dip
-            self._throughput = max(self._throughput, level / dip.hold)
-            self._lower(gauges, load, 0.5, "throughput held, so calls still queue")
-            return self
-        responded = baseline.excess(self._first, dip) > 0.15 + 2 * baseline.error(self._first, dip)
-        baseline.measure(dip, may_rise=not gauges.proven)
+        held = held or fall - error > QUEUED * math.log(self._above / level)
+        high = baseline.differs(dip) and baseline.excess(dip) > 0
+        if level > load.min_limit and (held and (baseline.differs(dip) or not baseline.measured) or high and self._first and SECOND):
+            throughput = max(self._throughput, level / dip.hold)
+            return Probing(gauges, load, dip, throughput, level, DEEPER, "calls still queue", self._start)
+        top, limit = self._start
+        relief = baseline.excess(top, dip)
+        responded = relief - 2 * baseline.error(top, dip) > 0.15
+        if not gauges.proven and high:
+            baseline.tally = dip
+            agrees = False
+        else:
+            agrees = baseline.measure(dip, may_rise=False)
         gauges.proven = gauges.proven or responded
         knee = max(level, self._above * math.exp(-max(0.0, fall)))
+        if fall < 2 * error + 0.05:
+            knee = max(knee, min(limit * math.exp(-max(0.0, relief)), 2 * self._above if responded else limit))
+        if not responded and gauges.proven:
+            knee = min(knee, limit / math.exp(allowance(gauges)))
         gauges.aim(knee, "")
         gauges.aim(
             knee * math.exp(allowance(gauges)),
             f"calls take {dip.hold * 1000:.3g} ms unloaded, and queue beyond about {knee:.0f}",
         )
-        return Steady(gauges, load, streak=0 if responded else 3)
+        gauges.recent = dip
+        return Steady(gauges, load, trust=int(agrees))
 
 
 class Steady:
     name = "steady"
 
-    def __init__(self, gauges: Gauges, load: Load, streak: int = 0) -> None:
+    def __init__(self, gauges: Gauges, load: Load, trust: int = 0) -> None:
         self.anchor = gauges.target
-        self.trust = 0
+        self.trust = trust
         self.busy = gauges.target
-        self._streak = streak
-        self._alarms = 0
+        self._streak = 0
+        self._alarms = self._sunk = 0
         self._blocked = True
         self.resume(gauges, load)
 
@@ -246,9 +296,9 @@ class Steady:
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
         baseline = gauges.baseline
         pace = schedule.RELAXED if self.trust >= TRUST else schedule.USUAL
-        if cohort := due(gauges, load, schedule.HURRIED if baseline.disputed else pace):
+        if cohort := due(gauges, load, schedule.HURRIED if baseline.disputed or EAGER and not self.trust else pace):
             blocked, self._blocked = self._blocked, False
-            if blocked or baseline.excess(gauges.recent) > CALM + baseline.error(gauges.recent):
+            if blocked and gauges.ceiling >= gauges.target or baseline.excess(gauges.recent) > CALM + baseline.error(gauges.recent):
                 return Dipping(gauges, load, self, cohort)
             gauges.usual_peak = self.busy
             return Open(gauges, load)
@@ -265,17 +315,18 @@ class Steady:
                 baseline.disputed = None
             return self
         self._alarms = self._alarms + 1 if excess - 1.5 * error > allowed + ALARM else 0
-        if self._alarms >= 2 and last.blocked:
-            return Probing(gauges, load, last)
+        self._sunk = self._sunk + 1 if gauges.target <= FLOOR * self.anchor * 1.02 and excess > allowed else 0
+        if (self._alarms >= 2 or self._sunk >= SUNK) and last.blocked:
+            return probe(gauges, load, last)
         self._streak = self._streak + 1 if excess < CALM_SHARE * allowed else 0
-        step = GAIN * (allowed - max(excess, -error))
+        step = GAIN * (allowed - max(excess, -2 * error))
         if step > 0:
-            if not last.blocked and last.peak * 1.3 < gauges.target:
+            if last.peak * 1.3 + 1 < gauges.target:
                 return self
             step = min(0.7, step * HASTE ** min(8, max(0, self._streak - 2)))
             target = gauges.target * math.exp(step)
         else:
-            target = min(gauges.target, last.peak) * math.exp(step)
+            target = min(gauges.target, last.peak + 1) * math.exp(step)
             target = min(gauges.target, max(target, FLOOR * self.anchor))
         if not 0.8 < target / self.anchor < 1.4:
             self.trust = min(self.trust, 1)
@@ -289,12 +340,14 @@ class Dipping:
     def __init__(self, gauges: Gauges, load: Load, steady: Steady, cohort: Cohort) -> None:
         self._steady, self._restore = steady, gauges.target
         self._cohort = gauges.cohort = cohort
+        self._usual = due(gauges, load, schedule.USUAL) is not None
         self._until = cohort.until + schedule.SKEW
         baseline = gauges.baseline
         excess = max(allowance(gauges), baseline.excess(gauges.recent))
         part = max(DIP_UNSURE, DIP_SURE * math.exp(-excess)) if steady.trust else DIP_UNSURE
         busy = min(gauges.target, load.limit, steady.busy * 1.15)
         self._level = max(load.min_limit, int(busy * part + 0.3))
+        self._depth = math.log(max(1.2, busy / self._level))
         gauges.aim(self._level, "dipping, to measure unloaded latency", routine=True)
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
@@ -307,15 +360,20 @@ class Dipping:
         if (dip := cohort.result(load, PATIENCE)) is None:
             return self
         if dip.calls >= 2:
-            disputed = baseline.disputed is not None
-            fall = baseline.excess(gauges.recent, dip)
-            if fall > 0.05 + 2 * baseline.error(gauges.recent, dip):
-                gauges.proven = True
-            if baseline.measure(dip, may_rise=disputed or not gauges.proven):
+            fall, error = baseline.excess(gauges.recent, dip), baseline.error(gauges.recent, dip)
+            queued = fall - error > max(QUEUED * self._depth, allowance(gauges) + 0.1)
+            if queued and self._level > load.min_limit and (baseline.differs(dip) or not steady.trust):
+                throughput = self._level / dip.hold
+                return Probing(gauges, load, dip, throughput, self._level, DEEPER, "calls still queue", (gauges.recent, self._restore))
+            gauges.proven = gauges.proven or fall > FUTILE + error
+            if not gauges.proven and fall < FUTILE:
+                baseline.tally, gauges.usual_peak = dip, self._restore
+                return Open(gauges, load)
+            if baseline.measure(dip, may_rise=self._usual or not STRICT):
                 steady.trust += 1
             else:
                 steady.trust = 0
-            if baseline.disputed:
+            if baseline.disputed and fall < error:
                 gauges.aim(max(gauges.target, steady.anchor), "latency did not fall in the dip")
             steady.anchor = gauges.target
         return steady.resume(gauges, load)
