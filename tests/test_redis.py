@@ -599,7 +599,8 @@ async def test_the_users_exception_leaves_unwrapped_and_the_share_is_returned(fl
 async def test_an_entry_that_is_cancelled_leaves_no_task(fleet):
     link = fleet.link()
     entering = asyncio.create_task(SharedLimit(link, "x", total=5).__aenter__())
-    await until(lambda: link.sent)
+    while not link.sent:  # not `until`, whose pause is time enough for the reply
+        await asyncio.sleep(0)
     entering.cancel()
     await asyncio.wait([entering])
     assert entering.cancelled() and asyncio.all_tasks() == {asyncio.current_task()}

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+
+.PHONY: test lint demo bench soak servers
+
+test: $(VENV)/.ready servers
+	$(RUN) -m pytest $(ARGS)
+
+lint: $(VENV)/.ready
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy --strict src
+	$(VENV)/bin/lint-imports
+
+demo: $(VENV)/.ready
+	$(RUN) -m benchmarks.demo
+
+bench: $(VENV)/.ready
+	scripts/ensure-redis.sh
+	$(RUN) -m benchmarks $(ARGS)
+
+soak: $(VENV)/.ready
+	$(RUN) -m benchmarks.soak $(ARGS)
+
+servers:
+	scripts/ensure-redis.sh
+	scripts/ensure-postgres.sh
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet uv
+	$(RUN) -m uv pip install --quiet --python $(RUN) --editable '.[dev]'
+	touch $@

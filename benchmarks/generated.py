@@ -1,0 +1,69 @@
+"""`Auto` in generated scenarios that it was not tuned on, and in fleets whose clocks disagree.
+
+A scenario that `Auto` misses is left out if no fixed limit for each stage meets it either.
+"""
+
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from statistics import mean
+
+from tqdm import tqdm
+
+from .limiters import LIMITERS
+from .report import table
+from .scenarios import KINDS, NAMED, generate
+from .simulation import Score, simulate, some_fixed_limit_meets
+
+FIRST_SEED = 1000 * len(KINDS)  # the law's constants were chosen on lower seeds
+SEEDS = range(FIRST_SEED, FIRST_SEED + 8 * len(KINDS))
+FLEETS = ((8, 0.0), (8, 0.1), (8, 1.0), (2, 0.1), (16, 0.1))  # processes, and skew in seconds
+FLEET_SEEDS = range(1, 5)
+
+
+def play(seed: int) -> tuple[bool, bool, bool]:
+    """Whether it counts, whether it was met, and whether that was at 95% and 1.3x."""
+    scenario = generate(seed)
+    score = simulate(scenario, LIMITERS["Auto"])
+    met = score.meets(scenario)
+    well = met and score.goodput >= 0.95 and score.latency <= 1.3
+    return met or some_fixed_limit_meets(scenario), met, well
+
+
+def play_fleet(case: tuple[int, float, int]) -> Score:
+    processes, skew, seed = case
+    [eight] = (scenario for scenario in NAMED if scenario.processes > 1)
+    # Each process keeps the same share, so only their number changes.
+    stages = tuple(
+        replace(stage, workers=stage.workers * processes // 8, rate=stage.rate * processes / 8)
+        for stage in eight.stages
+    )
+    fleet = replace(eight, stages=stages, processes=processes, skew=skew)
+    return simulate(fleet, LIMITERS["Auto"], seed)
+
+
+def main() -> None:
+    by_kind, fleets = defaultdict(list), []
+    with ProcessPoolExecutor() as pool:
+        for seed, result in zip(SEEDS, tqdm(pool.map(play, SEEDS), total=len(SEEDS)), strict=True):
+            by_kind[KINDS[seed % len(KINDS)]].append(result)
+        for fleet in tqdm(FLEETS):
+            scores = list(pool.map(play_fleet, [(*fleet, seed) for seed in FLEET_SEEDS]))
+            latencies = [score.latency for score in scores]
+            fleets.append(
+                (
+                    *fleet,
+                    f"{mean(score.goodput for score in scores):.0%}",
+                    f"{mean(latencies):.2f}x",
+                    f"{max(latencies):.2f}x",
+                    f"{mean(score.fairness for score in scores):.2f}",
+                )
+            )
+    by_kind["all"] = [result for results in by_kind.values() for result in results]
+    rows = [(kind, *map(sum, zip(*results, strict=True))) for kind, results in by_kind.items()]
+    table("generated", ("kind", "scenarios", "met", "at 95% and 1.3x"), rows)
+    table("fleets", ("processes", "skew, s", "goodput", "latency", "worst", "fairness"), fleets)
+
+
+if __name__ == "__main__":
+    main()
