@@ -17,7 +17,7 @@ SIGNIFICANT = 3.0
 NEGLIGIBLE = 0.03
 # A queue moves the logarithm of quick calls most, so spread magnifies it by about this much for
 # each unit of variance. More lets a time-shared dependency queue; less leaves a small one idle.
-MAGNIFICATION = 0.7
+MAGNIFICATION = 0.65
 
 
 class Baseline:

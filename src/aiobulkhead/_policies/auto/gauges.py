@@ -10,7 +10,7 @@ from .baseline import Baseline
 from .tally import Cohort, Tally
 
 # The fewest calls in a round, and how many more for each unit of variance. Fewer is noisier.
-ROUND_CALLS, ROUND_CALLS_PER_VARIANCE = 10, 6
+ROUND_CALLS, ROUND_CALLS_PER_VARIANCE = 12, 6
 # The shortest round, in seconds. Less would judge a single pause of the event loop.
 ROUND_SECONDS = 0.003
 # Rounds that `recent` remembers besides the last.

@@ -11,7 +11,7 @@ import math
 # The most that one dip counts for, and what each one costs, in standard errors.
 STRONGEST, SCEPTICISM = 5.0, 1.0
 # Evidence needed at first. Less has a healthy process join a fleet that is not there.
-CONVINCING = 1.5
+CONVINCING = 1.2
 # Latency differs by about this much from one moment to the next, however many calls are timed.
 DRIFT = 0.02
 

@@ -8,7 +8,7 @@ import math
 TRIGGER = 6
 # Successes in a row, plus this many for each slot, after which slots come back twice as fast.
 # Fewer overshoots a quota; more is slow to use capacity that has returned.
-RUN, RUN_PER_SLOT = 80, 3
+RUN, RUN_PER_SLOT = 110, 3
 # Overloads in a row that mean an outage, and the part of the slots lost that then return at once.
 # Fewer, or a larger part, overshoots a quota.
 OUTAGE, REBOUND = 6, 0.7
@@ -25,7 +25,7 @@ TRIAL_DEPTH = 0.8
 # background. Fewer is quicker, and more often wrong.
 EXPECTED, TELLING = 7, 3
 # A background is accepted this many times over, because few overloads have measured it.
-MARGIN = 1.7
+MARGIN = 1.6
 
 
 class Count:

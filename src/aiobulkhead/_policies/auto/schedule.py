@@ -10,7 +10,7 @@ SKEW = 0.1
 DIP_HOLDS = 2.5
 # The least time between dips, in dips: with the baseline in dispute, usually, and once it is
 # trusted. Less costs goodput; more leaves a wrong baseline standing.
-HURRIED, USUAL, RELAXED = 3, 7, 20
+HURRIED, USUAL, RELAXED = 3, 6.4, 20
 
 
 def dip_length(hold: float) -> float:
