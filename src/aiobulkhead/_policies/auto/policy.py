@@ -14,16 +14,19 @@ from .states import Open, State, Steady, Warming
 
 # Ticks in one hold time, and the fewest seconds between two. More often costs CPU; less blurs dips.
 TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.001
-# An overload that took this many hold times is a timeout, and not a refusal.
+# An overload that took this many unloaded calls' time is a timeout. Less overlooks slow 429s.
 TIMEOUT_HOLDS = 4
-CEILING_ROOM = 1.5
 
 _SUCCESS, _OVERLOAD = Outcome.SUCCESS, Outcome.OVERLOAD
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto:
-    """Finds the limit at which calls begin to queue, and stays just above it."""
+    """Finds the limit at which calls begin to queue, and stays just above it.
+
+    `tolerance` is the extra latency that is acceptable under overload: 0.25 is about a quarter.
+    `overload_rate` is the share of calls that may get a 429 while it looks for more capacity.
+    """
 
     tolerance: float = 0.25
     overload_rate: float = 0.02
@@ -43,7 +46,7 @@ class _AutoController:
         self._gauges, self._pushback = Gauges(settings.tolerance), Pushback(settings.overload_rate)
         self._state: State = Warming(self._gauges)
         self._successes = 0
-        self._overloads: list[float] = []
+        self._overloads: list[tuple[float, float]] = []  # (began, latency), since the last tick
         self.interval = SHORTEST_INTERVAL
 
     @property
@@ -55,37 +58,51 @@ class _AutoController:
             gauges = self._gauges
             self._successes += 1
             gauges.tally.add(latency, held)
-            if (cohort := gauges.cohort) is not None and cohort.since <= began < cohort.until:
-                cohort.ended.add(latency, held)
-        elif outcome is _OVERLOAD:
+            for cohort in gauges.cohorts:
+                if cohort.since <= began < cohort.until:
+                    cohort.ended.add(latency, held)
+        elif outcome is _OVERLOAD and len(self._overloads) < 1000:  # there is no tick while pinned
             self._overloads.append((began, latency))
 
     def tick(self, load: Load) -> Decision | None:
         gauges, pushback = self._gauges, self._pushback
-        warming = isinstance(self._state, Warming)
-        if not gauges.target:
-            gauges.target = load.limit
-        successes, self._successes = self._successes, 0
-        ceiling = pushback.ceiling
+        if load.overridden or not gauges.target:
+            self._start_from(load)
+        successes, self._successes, old_ceiling = self._successes, 0, pushback.ceiling
+        self._push_back(load, successes)
+        gauges.note(load)
+        self._state = self._state.tick(gauges, load, successes)
+        gauges.target = max(load.min_limit, min(load.max_limit, gauges.target))
+        gauges.last_wall = load.wall
+        hold = gauges.tally.hold if isinstance(self._state, Warming) else gauges.hold
+        self.interval = max(SHORTEST_INTERVAL, hold / TICKS_PER_HOLD)
+        if (limit := int(min(gauges.target + 0.5, pushback.ceiling))) == load.limit:
+            return None
+        if pushback.ceiling < gauges.target or pushback.ceiling == math.inf != old_ceiling:
+            return Decision(limit, *pushback.explain(old_ceiling))
+        return Decision(limit, gauges.reason, gauges.routine)
+
+    def _start_from(self, load: Load) -> None:
+        """Take the limit as given, and drop whatever experiment it has spoilt."""
+        gauges = self._gauges
+        gauges.aim(load.limit, "going on from the limit that was set", routine=True)
+        self._pushback.lift()
+        self._overloads.clear()
+        self._successes = 0
+        if isinstance(self._state, Open):
+            self._state = Open(gauges, load, load.limit)
+        elif not isinstance(self._state, Warming):
+            self._state = Steady(gauges, load)
+
+    def _push_back(self, load: Load, successes: int) -> None:
+        gauges, pushback, warm = self._gauges, self._pushback, not isinstance(self._state, Warming)
         if successes:
             pushback.succeeded(successes, gauges.target)
-        hold = gauges.tally.hold if warming and gauges.tally.calls else 0 if warming else gauges.hold
         for began, latency in self._overloads:
-            slow = not warming and latency > TIMEOUT_HOLDS * gauges.baseline.tally.hold
-            pushback.overloaded(began, load.now, slow, min(load.limit, load.in_flight), load.min_limit)
+            slow = warm and latency > TIMEOUT_HOLDS * gauges.baseline.tally.hold
+            in_flight = min(load.limit, load.in_flight)
+            pushback.overloaded(began, load.now, slow, in_flight, load.min_limit)
         self._overloads.clear()
-        blocked = bool(load.blocked or load.waiting)
         gauges.ceiling = pushback.ceiling
-        if pushback.outage and not warming:
+        if warm and pushback.outage:  # the few calls that get through say nothing of a queue
             gauges.restart(load.now)
-        gauges.note(load.peak, blocked)
-        self._state = self._state.tick(gauges, load, successes)
-        gauges.last_wall = load.wall
-        gauges.target = max(load.min_limit, min(load.max_limit, gauges.target))
-        self.interval = max(SHORTEST_INTERVAL, hold / TICKS_PER_HOLD)
-        limit = int(min(gauges.target + 0.5, pushback.ceiling))
-        if limit == load.limit:
-            return None
-        if pushback.ceiling < gauges.target:
-            return Decision(limit, "overloads", True)
-        return Decision(limit, gauges.reason, gauges.routine)

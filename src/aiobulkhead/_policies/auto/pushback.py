@@ -9,6 +9,9 @@ TRIGGER = 6
 # Successes in a row, plus this many for each slot, after which slots come back twice as fast.
 # Fewer overshoots a quota; more is slow to use capacity that has returned.
 RUN, RUN_PER_SLOT = 110, 3
+# Slots come back at FLAT + SMALL / sqrt(ceiling) times the usual rate, which evens out a fleet.
+# More SMALL wastes calls on a small dependency.
+FAVOUR_FLAT, FAVOUR_SMALL = 0.6, 1.6
 # Overloads in a row that mean an outage, and the part of the slots lost that then return at once.
 # Fewer, or a larger part, overshoots a quota.
 OUTAGE, REBOUND = 6, 0.7
@@ -87,8 +90,9 @@ class Pushback:
                 self._judge(self.trial)
         elif self.ceiling < math.inf:
             self._count.calls += calls
+            favour = 1 if self.background else FAVOUR_FLAT + FAVOUR_SMALL / math.sqrt(self.ceiling)
             haste = 1 + (self._run / (RUN + RUN_PER_SLOT * self.ceiling)) ** 2
-            self.ceiling += calls * (1 if self.outage else min(1, refund * haste))
+            self.ceiling += calls * (1 if self.outage else min(1, refund * haste * favour))
             if self.ceiling > limit + TRIGGER:
                 self.lift()
 
@@ -113,6 +117,18 @@ class Pushback:
         elif began > self.trial.began:
             self.trial.calls += 1
             self.trial.overloads += 1
+            if self.trial.overloads > TELLING and self._streak == 1 and self.trial.calls > self.trial.length / 3:
+                self._judge(self.trial)
+
+    def explain(self, old_ceiling: float) -> tuple[str, bool]:
+        """Why the ceiling has moved, and whether that is routine."""
+        if self.ceiling == math.inf and self.background:
+            return f"{self.background:.0%} of calls are overloads at any limit: ignoring them", False
+        if self.ceiling >= old_ceiling:
+            return "calls succeed: giving slots back", True
+        if self.trial:
+            return "trying whether a lower limit stops the 429s and timeouts", True
+        return "the dependency is answering 429 or timing out", old_ceiling < math.inf
 
     def lift(self) -> None:
         self.ceiling, self.trial, self._debt = math.inf, None, 0.0

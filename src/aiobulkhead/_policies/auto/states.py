@@ -1,7 +1,7 @@
 """The states of the law. Each one's `tick` aims the limit and returns the state to go on in.
 
-warming -> open <-> probing -> steady <-> dipping
-             ^---------------------'
+Warming leads to Open, where a healthy dependency stays. A queue leads through Probing to Steady,
+which leaves for Dipping on schedule, and goes back to Open once the limit is no longer reached.
 """
 
 from __future__ import annotations
@@ -11,50 +11,47 @@ from typing import Protocol
 
 from ..protocol import Load
 from . import schedule
-from .baseline import YOUNG, Baseline
+from .baseline import Baseline
 from .gauges import ROUND_CALLS, Gauges, Round
-from .lookout import Lookout
+from .lookout import Lookout, Newcomer
+from .steering import Steering
 from .tally import Cohort, Tally
 
+# Mean calls for which the first cohort is awaited. Fewer takes cache hits for the whole story.
 WARM_PATIENCE = 8.0
-PATIENCE = 1.5
+# First calls with less variance than this were not queued behind each other. More doubles a limit
+# that began too high; less delays a healthy start.
 UNIFORM = 0.12
-GROWTH = 1.0
+# An open limit is this many times the peak, and this many more. Less refuses bursts.
 HEADROOM, SPARE = 2.5, 4
-FENCE = 1.7
-SLOW = 0.3
-CALM = 0.12
-FORGET = 0.998
-DEEPEST, SHALLOWEST = 0.3, 0.55
-HELD = 0.75
-FLAT, SMALL = 0.18, 2.3
-TINY = 2.0
-GAIN = 0.4
-STEADY_HOLDS = 1.5
-FLOOR = 0.7
-ALARM = 0.35
-DIP_UNSURE, DIP_SURE = 0.5, 0.85
-TRUST = 3
-LOWEST = 1
-AGAIN = 0
-STRICT = 1
-EAGER = 1
-DISCOUNT = 0
-WATCH_PACE = 6.4
-FUTILE = 0.08
-SECOND = 1
-YOUTH = 25
-RISE_Z = 2.5
-RISE = 0.1
-JOIN = 1.0
-REBOUND_ROUNDS = 8
-SUNK = 4
-PROBE_HOLDS = 4
-DEEPER = 0.5
+# The excess at which calls are slow, beyond the tolerance's own, and the rounds of it that start a
+# probe. Less probes a healthy dependency; more lets a queue build first.
+SLOW, SLOW_ROUNDS = 0.08, 2
+# While calls are slow, the limit is this many times the usual peak. Less refuses calls whose
+# latency merely wanders; more lets the queue grow longer before a probe.
+FENCE = 1.9
+# The excess up to which a peak counts as usual, and what is left of the usual peak after a round.
+CALM, FORGET = 0.12, 0.998
+# A peak this many times the last means growth, in which slow calls are missing from a round.
+GROWING = 1.25
+# The bounds on a probe's first level, and each further level, as parts of the one before. Lower
+# idles the dependency; higher needs more levels.
+DEEPEST, SHALLOWEST, DEEPER = 0.3, 0.55, 0.5
+# Hold times after which a level has taken all the calls it needs, and after which it is given up.
+PROBE_HOLDS, PROBE_DEADLINE = 3.0, 25.0
+# Calls still queue if latency fell by this part of the limit's fall. Less goes needlessly deep.
 QUEUED = 0.6
-YIELD = 0.7
-CALM_SHARE = 0.4
-HASTE = 1.8
+# A smaller fall in latency than this does not show that load is the cause.
+FUTILE = 0.08
+# Hold times in a steady round. Fewer steers before the last step has taken effect.
+STEADY_HOLDS = 1.5
+# A dip's level: as a part of the load at first, and then of the knee. Higher times a queue.
+DIP_UNSURE, DIP_SURE = 0.5, 0.85
+# Dips in a row that must bear the baseline out before they become rare. Fewer leaves a fleet's
+# baselines, and so its shares, uneven.
+TRUST = 6
+# The limit's range around its anchor within which trust is kept. Wider sleeps through a newcomer.
+SETTLED = (0.8, 1.4)
 
 
 class State(Protocol):
@@ -63,317 +60,279 @@ class State(Protocol):
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State: ...
 
 
-def allowance(gauges: Gauges) -> float:
-    share = FLAT + SMALL / math.sqrt(gauges.target) + TINY / gauges.target**2
-    return math.log1p(gauges.tolerance * share)
+def _latency(excess: float) -> str:
+    return f"latency is {math.exp(excess):.2f}x normal"
 
 
-def times(excess: float) -> str:
-    return f"{math.exp(excess):.2f}x"
-
-
-def grow(gauges: Gauges, slots: float, peak: float) -> None:
-    target = min(gauges.target + GROWTH * slots, HEADROOM * peak + SPARE)
-    if target > gauges.target:
-        gauges.aim(target, "latency is normal: making room for more calls", routine=True)
+def _grow(gauges: Gauges, slots: float, peak: float) -> None:
+    """A slot for each success doubles the limit in a hold time, and adds none while calls hang."""
+    if (target := min(gauges.target + slots, HEADROOM * peak + SPARE)) > gauges.target:
+        gauges.aim(target, "no queue shows: making room for more calls", routine=True)
 
 
 class Warming:
+    """Times the first calls, for a first baseline."""
+
     name = "warming up"
 
     def __init__(self, gauges: Gauges) -> None:
-        self._cohort = gauges.cohort = Cohort(-math.inf)
-        self._peak, self._credited = 0, 0.0
+        self._cohort, self._peak, self._credited = Cohort(-math.inf), 0, 0.0
+        gauges.cohorts = (self._cohort,)
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
         cohort, self._peak = self._cohort, max(self._peak, load.peak)
         if not cohort.ended.calls:
             return self
-        if cohort.until == math.inf and cohort.ended.calls + load.in_flight >= ROUND_CALLS:
-            cohort.until = load.now
+        cohort.close_at(ROUND_CALLS, load)
+        # First calls that end one after another may be a queue. Later ones overtaking them are not.
         credit = gauges.tally.calls - cohort.ended.calls * (cohort.ended.variance > UNIFORM)
-        if credit > self._credited:
-            grow(gauges, credit - self._credited, self._peak)
-            self._credited = credit
+        _grow(gauges, credit - self._credited, self._peak)
+        self._credited = max(self._credited, credit)
         if (first := cohort.result(load, WARM_PATIENCE)) is None:
             return self
-        gauges.baseline, gauges.recent, gauges.usual_peak = Baseline(first), first, self._peak
-        return Open(gauges, load, calm=first.variance <= UNIFORM or credit > first.calls, first=first)
+        gauges.baseline, gauges.recent = Baseline(first), first
+        calm = first.variance <= UNIFORM or credit > first.calls
+        return Open(gauges, load, self._peak, calm, Newcomer(first))
 
 
 class Open:
+    """Nothing is queued, so the limit keeps well clear of the calls."""
+
     name = "open"
 
-    def __init__(self, gauges: Gauges, load: Load, calm: bool = True, first=None) -> None:
-        self._first, self._rounds, self._waited = first, 0, 0
-        self._since_first = Tally()
+    def __init__(
+        self,
+        gauges: Gauges,
+        load: Load,
+        usual_peak: float,
+        calm: bool = True,
+        newcomer: Newcomer | None = None,
+    ) -> None:
         gauges.restart(load.now)
-        gauges.cohort = None
-        self._calm = calm
-        self._suspicion = 0
-        self._fenced_from = 0.0
-        self._peak = self._last_peak = 0
+        gauges.cohorts = ()
+        self._usual_peak, self._calm, self._newcomer = usual_peak, calm, newcomer
+        self._slow = math.log1p(gauges.tolerance) + SLOW
         self._lookout = Lookout()
-        self._before: Tally | None = None
-        self._during: Tally | None = None
-        self._after = Tally()
+        self._slow_rounds = self._peak = self._last_peak = 0
+        self._unfenced = 0.0
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
-        baseline, tally = gauges.baseline, gauges.tally
-        self._peak = max(self._peak, load.peak)
-        slow = SLOW * gauges.tolerance / 0.25
+        baseline, tally, self._peak = gauges.baseline, gauges.tally, max(self._peak, load.peak)
         if successes and tally.calls >= gauges.enough / 2:
-            excess, error = baseline.excess(tally), baseline.error(tally)
-            if excess - error > slow:
-                self._calm = False
-            elif excess + error < slow:
-                self._calm = True
-        if self._calm:
-            grow(gauges, successes, self._peak)
-        self._watch(gauges, load)
-        if (last := gauges.take_round(load)) is None:
-            return self
-        excess, error = baseline.excess(last.tally), baseline.error(last.tally)
-        growing = last.peak > 1.25 * self._last_peak
-        self._peak = self._last_peak = last.peak
-        self._rounds += 1
-        if self._first and self._rounds <= YOUTH:
-            if LOWEST and not growing and baseline.excess(last.tally, self._first) < -RISE - RISE_Z * baseline.error(last.tally, self._first):
-                self._first = last.tally
-                gauges.recent = last.tally
-                self._rounds = min(self._rounds, YOUTH - AGAIN)
-            rise = baseline.excess(gauges.recent, self._first)
-            if rise - RISE_Z * baseline.error(gauges.recent, self._first) > RISE:
-                baseline.tally = self._first
-                if excess > 2 * slow:
-                    gauges.proven = True
-                    gauges.aim(min(gauges.target, last.peak), "")
-                    return probe(gauges, load, last)
-                gauges.aim(min(gauges.target, last.peak / math.exp(rise) * JOIN), "latency rose with the first calls")
-                return Steady(gauges, load)
-        if excess - 1.5 * error > slow:
-            fence = FENCE * gauges.usual_peak + SPARE
-            if fence < gauges.target:
-                self._fenced_from = max(self._fenced_from, gauges.target)
-                gauges.aim(fence, f"latency is {times(excess)} normal: taking in the slack")
-            self._suspicion += 1
-            if last.blocked and self._suspicion >= 2:
-                return probe(gauges, load, last)
-        else:
-            self._suspicion = 0
-            self._calm = excess - error <= slow
-            if not growing:
-                baseline.observe(last.tally)
-            if excess < CALM + error:
-                gauges.usual_peak = max(gauges.usual_peak * FORGET, last.peak)
-                if self._fenced_from > gauges.target:
-                    gauges.aim(self._fenced_from, "latency is back to normal")
-                self._fenced_from = 0.0
-            elif last.blocked:
-                gauges.usual_peak = max(gauges.usual_peak, last.peak / math.exp(excess))
-        if self._during and self._before:
-            self._after = self._after.merged(last.tally, self._during.calls)
-            self._waited += 1
-            rebound = baseline.excess(self._after, self._during) > 0.6 * baseline.excess(self._before, self._during)
-            if self._after.calls >= 1.2 * self._during.calls and (rebound or self._waited > REBOUND_ROUNDS):
-                before, during, after = self._before, self._during, self._after
-                self._before, self._during, self._after = None, None, Tally()
-                if self._lookout.convinced_by(
-                    baseline.excess(before, during),
-                    baseline.excess(after, during),
-                    baseline.error(during, after),
-                ):
-                    baseline.tally, gauges.proven = during, True
-                    gauges.aim(
-                        min(gauges.target, last.throughput * last.tally.hold + 1),
-                        "other processes are holding back for this dependency: joining them",
-                    )
-                    return Steady(gauges, load)
+            # It changes its mind only when sure.
+            self._calm = baseline.excess(tally, -1 if self._calm else 1) < self._slow
+        if self._calm or not gauges.standing:
+            _grow(gauges, successes, self._peak)
+        self._lookout.watch(gauges, load)
+        last = gauges.take_round(load)
+        return self if last is None else self._judge(gauges, load, last)
+
+    def _judge(self, gauges: Gauges, load: Load, last: Round) -> State:
+        baseline, growing = gauges.baseline, last.peak > GROWING * self._last_peak
+        excess, self._peak, self._last_peak = baseline.excess(last.tally), last.peak, last.peak
+        newcomer, dip = self._newcomer, self._lookout.sees_fleet(gauges, last)
+        if newcomer and newcomer.sees_rise(gauges, last, growing) and gauges.standing:
+            baseline.reset(newcomer.lowest)
+            gauges.aim(min(gauges.target, last.peak * (1 if excess > 2 * self._slow else JOIN)), f"{_latency(excess)}, just after the start")
+            gauges.proven = gauges.proven or excess > 2 * self._slow
+            return Probing(gauges, load, last) if excess > 2 * self._slow else Steady(gauges, load)
+        if dip and gauges.standing:
+            baseline.reset(dip)
+            gauges.proven = gauges.proven or bool(LOOK_PROVES)
+            gauges.aim(min(gauges.target, last.peak * JOIN2), "other processes are dipping: joining them")
+            return Steady(gauges, load)
+        if baseline.excess(last.tally, -1.5) > self._slow and gauges.standing:
+            self._slow_rounds += 1
+            if (fence := FENCE * self._usual_peak + SPARE) < gauges.target:
+                self._unfenced = max(self._unfenced, gauges.target)
+                gauges.aim(fence, f"{_latency(excess)}: taking in the slack")
+            probe = last.blocked and self._slow_rounds >= SLOW_ROUNDS
+            return Probing(gauges, load, last, True) if probe else self
+        self._slow_rounds, self._calm = 0, baseline.excess(last.tally, -1) <= self._slow
+        if not growing and gauges.standing:
+            baseline.observe(last.tally)
+        if baseline.excess(last.tally, -1) < CALM or not gauges.standing:
+            self._usual_peak = max(self._usual_peak * FORGET, last.peak)
+            if self._unfenced > gauges.target:
+                gauges.aim(self._unfenced, "latency is back to normal")
+            self._unfenced = 0.0
+        elif last.blocked:
+            self._usual_peak = max(self._usual_peak, last.peak / math.exp(excess))
         return self
-
-    def _watch(self, gauges: Gauges, load: Load) -> None:
-        if gauges.cohort:
-            if (during := gauges.cohort.result(load, PATIENCE)) is not None:
-                gauges.cohort = None
-                self._during = during if during.calls >= 4 else None
-        elif (cohort := due(gauges, load, WATCH_PACE)) is not None:
-            gauges.cohort, self._before = cohort, gauges.recent
-            self._during, self._after, self._waited = None, Tally(), 0
-
-
-SETTLE = 0.3
-
-
-def due(gauges: Gauges, load: Load, pace: float) -> Cohort | None:
-    hold = gauges.hold
-    if (late := schedule.lateness(gauges.last_wall, load.wall, hold, pace)) is None:
-        return None
-    start = load.now - late
-    since = max(load.now, start + schedule.SKEW + SETTLE * hold)
-    return Cohort(since, start + schedule.dip_length(hold) - schedule.SKEW)
-
-
-def probe(gauges, load, last):
-    excess = gauges.baseline.excess(last.tally)
-    part = max(DEEPEST, min(SHALLOWEST, 0.8 * math.exp(-excess)))
-    above = min(gauges.target, last.peak)
-    return Probing(gauges, load, last.tally, last.throughput, above, part, f"latency is {times(excess)} normal")
 
 
 class Probing:
+    """Times one cohort at the limit, then others ever lower, until latency stops falling."""
+
     name = "probing"
 
-    def __init__(self, gauges, load, before, throughput, above, part, why, start=None) -> None:
-        self._start = start or (before, above)
-        self._first = start is None
-        self._before, self._throughput, self._above = before, throughput, above
-        level = max(load.min_limit, round(above * part))
-        gauges.aim(level, f"{why}: trying a lower limit")
-        gauges.cohort = None
-        self._deadline = load.now + before.hold * (10 + 4 * gauges.enough / level)
+    def __init__(self, gauges: Gauges, load: Load, last: Round, alone: bool = False) -> None:
+        self._alone = (alone or not ONLY_OPEN) and not gauges.proven
+        self._limit, self._excess = gauges.target, gauges.baseline.excess(last.tally)
+        self._levels = [min(gauges.target, max(1.0, last.peak))]
+        self._times: list[Tally] = []  # one for each level, once its calls have ended
+        self._since = load.now
+        gauges.target = self._levels[0]
+        gauges.cohorts = (Cohort(load.now),)
+
+    def go_on_from(self, gauges: Gauges, load: Load, level: int, times: list[Tally]) -> State:
+        """Take over from a dip, whose `times` are from before it and from its `level`."""
+        self._levels, self._times, gauges.cohorts = [*self._levels, level], times, ()
+        return self._lower(gauges, load, DEEPER, "calls still queue")
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
-        baseline, level, cohort = gauges.baseline, gauges.target, gauges.cohort
-        if load.now > self._deadline or gauges.ceiling < level:
-            gauges.aim(self._start[1], "too few calls ended to judge the lower limit")
+        level, hold = self._levels[-1], gauges.hold
+        deadline = self._since + PROBE_DEADLINE * hold * max(1, gauges.enough / level / 4)
+        if load.now > deadline or gauges.ceiling < level / 2:
+            gauges.aim(self._limit, "too few calls ended to judge a lower limit")
             return Steady(gauges, load)
-        if cohort is None:
-            if load.limit <= level or load.in_flight <= level:
-                gauges.cohort = Cohort(load.now)
+        cohort, first = gauges.cohorts[-1], len(self._levels) == 1
+        if min(load.limit, load.in_flight) > level + 0.5:  # max_step has yet to let it down
+            cohort.since = max(cohort.since, load.now)
+        long_enough = load.now > cohort.since + PROBE_HOLDS * hold
+        calls = 4 if long_enough else gauges.enough if first else max(gauges.enough, level / 2)
+        if not cohort.close_at(calls, load):
             return self
-        if cohort.until == math.inf and (calls := cohort.ended.calls) >= 3:
-            if calls >= gauges.enough or load.now - cohort.since > PROBE_HOLDS * cohort.ended.hold:
-                cohort.until = load.now
-        if (dip := cohort.result(load, PATIENCE)) is None:
+        if first:  # no need to wait for its calls to end: they are already in the queue
+            part = max(DEEPEST, min(SHALLOWEST, DIP_SURE * math.exp(-self._excess)))
+            return self._lower(gauges, load, part, _latency(self._excess))
+        times = [tally for cohort in gauges.cohorts if (tally := cohort.result(load))]
+        if len(times) < len(gauges.cohorts):
             return self
-        fall, error = baseline.excess(self._before, dip), baseline.error(self._before, dip)
-        held = level / dip.hold > HELD * self._throughput
-        held = held or fall - error > QUEUED * math.log(self._above / level)
-        high = baseline.differs(dip) and baseline.excess(dip) > 0
-        if level > load.min_limit and (held and (baseline.differs(dip) or not baseline.measured) or high and self._first and SECOND):
-            throughput = max(self._throughput, level / dip.hold)
-            return Probing(gauges, load, dip, throughput, level, DEEPER, "calls still queue", self._start)
-        top, limit = self._start
-        relief = baseline.excess(top, dip)
-        responded = relief - 2 * baseline.error(top, dip) > 0.15
-        if not gauges.proven and high:
-            baseline.tally = dip
-            agrees = False
-        else:
-            agrees = baseline.measure(dip, may_rise=False)
-        gauges.proven = gauges.proven or responded
-        knee = max(level, self._above * math.exp(-max(0.0, fall)))
-        if fall < 2 * error + 0.05:
-            knee = max(knee, min(limit * math.exp(-max(0.0, relief)), 2 * self._above if responded else limit))
-        if not responded and gauges.proven:
-            knee = min(knee, limit / math.exp(allowance(gauges)))
-        gauges.aim(knee, "")
-        gauges.aim(
-            knee * math.exp(allowance(gauges)),
-            f"calls take {dip.hold * 1000:.3g} ms unloaded, and queue beyond about {knee:.0f}",
-        )
-        gauges.recent = dip
-        return Steady(gauges, load, trust=int(agrees))
+        self._times, gauges.cohorts = self._times + times, ()
+        return self._judge(gauges, load)
+
+    def _lower(self, gauges: Gauges, load: Load, part: float, why: str) -> State:
+        self._levels.append(max(load.min_limit, round(self._levels[-1] * part)))
+        gauges.aim(self._levels[-1], f"{why}: trying a lower limit")
+        gauges.cohorts, self._since = (*gauges.cohorts, Cohort(load.now)), load.now
+        return self
+
+    def _judge(self, gauges: Gauges, load: Load) -> State:
+        baseline, (above, level), (before, low) = gauges.baseline, self._levels[-2:], self._times[-2:]
+        queued = before.over(low) - before.error(low) / 2 > QUEUED * math.log(above / level)
+        if ANYFALL and baseline.exceeded_by(low):
+            queued |= before.over(low) - 2 * before.error(low) > FUTILE
+        if queued and level > load.min_limit and not baseline.confirmed_by(low):
+            return self._lower(gauges, load, DEEPER, "calls still queue")
+        top, gauges.recent = self._times[0], low
+        responded = top.over(low) - 2 * top.error(low) > FUTILE
+        if self._alone and not responded and baseline.exceeded_by(low):
+            baseline.reset(low)
+            gauges.aim(self._limit, "latency did not fall, so load is not its cause")
+            return Open(gauges, load, self._limit, newcomer=Newcomer(low) if REBORN else None)
+        if self._alone and baseline.exceeded_by(low):
+            baseline.reset(low)
+        agreed, gauges.proven = baseline.measure(low, may_rise=False), gauges.proven or responded
+        knee = max(level, above * math.exp(-baseline.queueing(max(0, before.over(low)))))
+        if baseline.disputed:
+            knee = max(level, knee * math.exp(-WARY * baseline.excess(low)))
+        reason = f"calls take {low.hold * 1000:,.4g} ms unloaded, and queue beyond about {knee:.0f}"
+        gauges.aim(min(self._limit, knee * math.exp(gauges.allowance(knee))), reason)
+        return Steady(gauges, load, trust=int(agreed))
+
+
+REBORN = 1
+LOOK_PROVES = 1
+EAGER = 1
+JOIN = 1.0
+JOIN2 = 1.0
+HOLD_UNPROVEN = 0
+WARY = 0.7
+ONLY_OPEN = 1
+FUTILE_DIP = 0.08
+ANYFALL = 1
+STRICT = 1
+MEMTRUST = 1
 
 
 class Steady:
+    """The limit is in use, and is steered to keep latency at its allowance."""
+
     name = "steady"
 
     def __init__(self, gauges: Gauges, load: Load, trust: int = 0) -> None:
-        self.anchor = gauges.target
-        self.trust = trust
-        self.busy = gauges.target
-        self._streak = 0
-        self._alarms = self._sunk = 0
-        self._blocked = True
+        self.steering, self.trust = Steering(gauges.target), trust
+        self.last = Round(gauges.recent, gauges.target, round(gauges.target), blocked=True)
+        self._blocked = True  # since the last dip
         self.resume(gauges, load)
 
     def resume(self, gauges: Gauges, load: Load) -> State:
         gauges.restart(load.now)
-        gauges.cohort = None
+        gauges.cohorts = ()
         return self
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
         baseline = gauges.baseline
         pace = schedule.RELAXED if self.trust >= TRUST else schedule.USUAL
-        if cohort := due(gauges, load, schedule.HURRIED if baseline.disputed or EAGER and not self.trust else pace):
-            blocked, self._blocked = self._blocked, False
-            if blocked and gauges.ceiling >= gauges.target or baseline.excess(gauges.recent) > CALM + baseline.error(gauges.recent):
+        in_doubt = (gauges.proven or EAGER) and (baseline.disputed or not self.trust)
+        if cohort := gauges.dip_due(load, schedule.HURRIED if in_doubt else pace):
+            binding, self._blocked = self._blocked and gauges.target <= gauges.ceiling, False
+            if binding or baseline.excess(gauges.recent, -1) > CALM:
                 return Dipping(gauges, load, self, cohort)
-            gauges.usual_peak = self.busy
-            return Open(gauges, load)
+            return Open(gauges, load, self.last.peak)
         if (last := gauges.take_round(load, STEADY_HOLDS)) is None:
             return self
-        self.busy += (min(last.throughput * last.tally.hold, last.peak) - self.busy) / 2
-        self._blocked = self._blocked or last.blocked
-        excess, error = baseline.excess(last.tally), baseline.error(last.tally)
-        allowed = allowance(gauges)
-        if excess < -SLOW - 2 * error:
+        if not gauges.standing:
+            return Open(gauges, load, last.peak)
+        self.last, self._blocked = last, self._blocked or last.blocked
+        excess, allowed = baseline.excess(last.tally), gauges.allowance(gauges.target)
+        if last.tally.over(baseline.tally) < -2 * CALM and baseline.differs(last.tally):
             baseline.observe(last.tally)
-        if baseline.disputed:
-            if excess < allowed:
-                baseline.disputed = None
+        if baseline.disputed:  # hold still until a dip has settled it
+            baseline.disputed = None if excess < allowed else baseline.disputed
             return self
-        self._alarms = self._alarms + 1 if excess - 1.5 * error > allowed + ALARM else 0
-        self._sunk = self._sunk + 1 if gauges.target <= FLOOR * self.anchor * 1.02 and excess > allowed else 0
-        if (self._alarms >= 2 or self._sunk >= SUNK) and last.blocked:
-            return probe(gauges, load, last)
-        self._streak = self._streak + 1 if excess < CALM_SHARE * allowed else 0
-        step = GAIN * (allowed - max(excess, -2 * error))
-        if step > 0:
-            if last.peak * 1.3 + 1 < gauges.target:
-                return self
-            step = min(0.7, step * HASTE ** min(8, max(0, self._streak - 2)))
-            target = gauges.target * math.exp(step)
-        else:
-            target = min(gauges.target, last.peak + 1) * math.exp(step)
-            target = min(gauges.target, max(target, FLOOR * self.anchor))
-        if not 0.8 < target / self.anchor < 1.4:
+        target = self.steering.steer(gauges, last)
+        if self.steering.lost and last.blocked:
+            return Probing(gauges, load, last)
+        if not SETTLED[0] < target / self.steering.anchor < SETTLED[1]:
             self.trust = min(self.trust, 1)
-        gauges.aim(target, f"latency is {times(excess)} normal, aiming at {times(allowed)}", True)
+        if gauges.proven or target > gauges.target or not HOLD_UNPROVEN:
+            gauges.aim(target, f"{_latency(excess)}, aiming at {math.exp(allowed):.2f}x", True)
         return self
 
 
 class Dipping:
+    """A short spell below the knee, at the same time in every process, to renew the baseline."""
+
     name = "dipping"
 
     def __init__(self, gauges: Gauges, load: Load, steady: Steady, cohort: Cohort) -> None:
-        self._steady, self._restore = steady, gauges.target
-        self._cohort = gauges.cohort = cohort
-        self._usual = due(gauges, load, schedule.USUAL) is not None
-        self._until = cohort.until + schedule.SKEW
-        baseline = gauges.baseline
-        excess = max(allowance(gauges), baseline.excess(gauges.recent))
+        self._steady, self._limit, gauges.cohorts = steady, gauges.target, (cohort,)
+        # Only then is a whole fleet sure to dip, so only then is a higher reading believed.
+        self._shared = gauges.dip_due(load, schedule.USUAL) is not None
+        excess = max(gauges.allowance(gauges.target), gauges.baseline.excess(gauges.recent))
         part = max(DIP_UNSURE, DIP_SURE * math.exp(-excess)) if steady.trust else DIP_UNSURE
-        busy = min(gauges.target, load.limit, steady.busy * 1.15)
-        self._level = max(load.min_limit, int(busy * part + 0.3))
-        self._depth = math.log(max(1.2, busy / self._level))
+        self._busy = max(1.0, min(gauges.target, load.limit, BUSY * steady.last.busy))
+        self._level = max(load.min_limit, int(self._busy * part + 0.3))
         gauges.aim(self._level, "dipping, to measure unloaded latency", routine=True)
 
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
-        steady, baseline, cohort = self._steady, gauges.baseline, self._cohort
-        if load.now < self._until:
-            if load.limit > self._level:
+        [cohort] = gauges.cohorts
+        if load.now < cohort.until + schedule.SKEW:
+            if load.limit > self._level:  # max_step has yet to let it down
                 cohort.since = max(cohort.since, load.now)
             return self
-        gauges.aim(self._restore, "the dip is over", routine=True)
-        if (dip := cohort.result(load, PATIENCE)) is None:
+        gauges.aim(self._limit, "the dip is over", routine=True)
+        if (dip := cohort.result(load)) is None:
             return self
-        if dip.calls >= 2:
-            fall, error = baseline.excess(gauges.recent, dip), baseline.error(gauges.recent, dip)
-            queued = fall - error > max(QUEUED * self._depth, allowance(gauges) + 0.1)
-            if queued and self._level > load.min_limit and (baseline.differs(dip) or not steady.trust):
-                throughput = self._level / dip.hold
-                return Probing(gauges, load, dip, throughput, self._level, DEEPER, "calls still queue", (gauges.recent, self._restore))
-            gauges.proven = gauges.proven or fall > FUTILE + error
-            if not gauges.proven and fall < FUTILE:
-                baseline.tally, gauges.usual_peak = dip, self._restore
-                return Open(gauges, load)
-            if baseline.measure(dip, may_rise=self._usual or not STRICT):
-                steady.trust += 1
-            else:
-                steady.trust = 0
-            if baseline.disputed and fall < error:
-                gauges.aim(max(gauges.target, steady.anchor), "latency did not fall in the dip")
-            steady.anchor = gauges.target
+        return self._judge(gauges, load, dip) if dip.calls >= 2 else self._steady.resume(gauges, load)
+
+    def _judge(self, gauges: Gauges, load: Load, dip: Tally) -> State:
+        steady, baseline, before = self._steady, gauges.baseline, gauges.recent
+        fall, error = before.over(dip), baseline.error(before, dip)
+        queued = fall - error > QUEUED * math.log(self._busy / self._level)
+        queued &= baseline.queueing(fall - error) > gauges.allowance(self._limit) + FUTILE
+        gauges.proven = gauges.proven or fall - error > FUTILE
+        if queued and self._level > load.min_limit and not baseline.confirmed_by(dip):
+            probing = Probing(gauges, load, steady.last)
+            return probing.go_on_from(gauges, load, self._level, [before, dip])
+        if not gauges.proven and fall < FUTILE_DIP:
+            baseline.reset(dip)
+            return Open(gauges, load, self._limit)
+        steady.trust = steady.trust + 1 if baseline.measure(dip, self._shared or not STRICT, steady.trust if MEMTRUST else 6) else 0
+        if baseline.disputed and fall < error:
+            gauges.aim(max(self._limit, steady.steering.anchor), "latency did not fall in the dip")
+        steady.steering.anchor = gauges.target
         return steady.resume(gauges, load)
+BUSY = 1.15

@@ -11,11 +11,13 @@ from math import log
 
 from ..protocol import Load
 
-# Seconds added to every time, so that the jitter of calls that do no I/O is not read as a queue.
+# Seconds added to every time. Less reads the jitter of calls that do no I/O as a queue.
 RESOLUTION = 2e-5
 # A call still running when its cohort is judged counts as this many times its age. Less makes a
 # long tail look quick; more lets a hung call look like a queue.
 STRAGGLER = 1.5
+# Mean calls for which a closed cohort waits for its last. More lets a hung call hold things up.
+PATIENCE = 1.5
 
 
 class Tally:
@@ -45,7 +47,7 @@ class Tally:
     @property
     def hold(self) -> float:
         """Mean seconds for which a call held its slot."""
-        return self.seconds / self.calls + RESOLUTION
+        return self.seconds / max(1.0, self.calls) + RESOLUTION
 
     @property
     def variance(self) -> float:
@@ -62,6 +64,10 @@ class Tally:
         latency = self.log_latencies / self.calls - other.log_latencies / other.calls
         return min(held, latency, key=abs)
 
+    def error(self, other: Tally, variance: float = 0.0) -> float:
+        """The standard error of `over`, if no call varies by less than `variance`."""
+        return math.sqrt(sum(max(variance, each.variance) / each.calls for each in (self, other)))
+
 
 class Cohort:
     """The calls that begin in a span of time. The slow ones count too, however late they end."""
@@ -71,14 +77,24 @@ class Cohort:
     def __init__(self, since: float, until: float = math.inf) -> None:
         self.since, self.until, self.ended = since, until, Tally()
 
-    def result(self, load: Load, patience: float) -> Tally | None:
-        """None until its calls have ended, or it has been closed for `patience` mean calls."""
-        if load.now < self.until:
-            return None
+    def so_far(self, load: Load) -> Tally:
         running = Tally()
         for began, latency in load.running():
             if self.since <= began < self.until:
                 held = (load.now - began) * STRAGGLER
                 running.add(held if latency is None else latency, held)
-        tally = self.ended.merged(running)
-        return None if running.calls and load.now - self.until < patience * tally.hold else tally
+        return self.ended.merged(running)
+
+    def close_at(self, calls: float, load: Load) -> bool:
+        """Take in no more calls once it has this many. Returns whether it is closed."""
+        if self.until == math.inf and load.now > self.since and self.so_far(load).calls >= calls:
+            self.until = load.now
+        return self.until < math.inf
+
+    def result(self, load: Load, patience: float = PATIENCE) -> Tally | None:
+        """None until its calls have ended, or it has been closed for `patience` mean calls."""
+        if load.now < self.until:
+            return None
+        tally = self.so_far(load)
+        over = tally.calls == self.ended.calls or load.now - self.until >= patience * tally.hold
+        return tally if over else None
