@@ -71,7 +71,8 @@ class Simulation:
             self.tasks.create_task(self.draw_timeline())
             for caller in range(BATCH_CALLERS * self.batch):
                 self.tasks.create_task(self.keep_calling(caller % self.scenario.processes))
-            for self.stage, stage in enumerate(self.scenario.stages):
+            for index, stage in enumerate(self.scenario.stages):
+                self.stage = index
                 self.dependency.change(stage)
                 for limiter in self.limiters if self.pins else ():
                     limiter.pin(self.pins[self.stage])

@@ -8,8 +8,9 @@ from .tally import Tally
 
 # Calls that a first baseline takes in from normal traffic. More would absorb a slowly rising queue.
 FIRST_CALLS = 150
-# Dips that the baseline remembers, up to this many calls. More is steadier, and slower to drift.
-MEMORY_DIPS, MEMORY = 6, 1500
+# Dips that the baseline remembers, and the bounds on that in calls. More is steadier, and slower to
+# drift.
+MEMORY_DIPS, LEAST_MEMORY, MOST_MEMORY = 6, 30, 1500
 # Calls over which the spread is averaged. Fewer makes every threshold jitter.
 SPREAD_MEMORY = 200
 # Standard errors beyond which a difference is no accident. Fewer chases noise.
@@ -71,11 +72,18 @@ class Baseline:
             self.tally = self.tally.merged(tally)
 
     def measure(self, dip: Tally, may_rise: bool, dips: int = 1) -> bool:
-        """Learn from calls made at a lower limit. True if they bear the baseline out."""
+        """Learn from calls made at a lower limit. True if they bear the baseline out.
+
+        `dips` have done so in a row. A rise needs two readings that agree, since one may have timed
+        the queue of a process that was not dipping.
+        """
         self._learn_spread(dip)
         disputed, self.disputed = self.disputed, None
         if not self.differs(dip):
-            memory = min(MEMORY, max(30, min(MEMORY_DIPS, max(1, dips)) * dip.calls)) if self._measured else dip.calls / 2
+            memory = dip.calls / 2
+            if self._measured:
+                memory = min(MEMORY_DIPS, max(1, dips)) * dip.calls
+                memory = min(MOST_MEMORY, max(LEAST_MEMORY, memory))
             self.tally, self._measured = self.tally.merged(dip, memory), True
             return True
         if dip.over(self.tally) < 0:

@@ -16,6 +16,8 @@ from .states import Open, State, Steady, Warming
 TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.001
 # An overload that took this many unloaded calls' time is a timeout. Less overlooks slow 429s.
 TIMEOUT_HOLDS = 4
+# Overloads kept for the next tick, of which there is none while the limit is pinned.
+MOST_OVERLOADS = 1000
 
 _SUCCESS, _OVERLOAD = Outcome.SUCCESS, Outcome.OVERLOAD
 
@@ -61,7 +63,7 @@ class _AutoController:
             for cohort in gauges.cohorts:
                 if cohort.since <= began < cohort.until:
                     cohort.ended.add(latency, held)
-        elif outcome is _OVERLOAD and len(self._overloads) < 1000:  # there is no tick while pinned
+        elif outcome is _OVERLOAD and len(self._overloads) < MOST_OVERLOADS:
             self._overloads.append((began, latency))
 
     def tick(self, load: Load) -> Decision | None:

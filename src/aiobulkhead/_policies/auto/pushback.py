@@ -117,13 +117,17 @@ class Pushback:
         elif began > self.trial.began:
             self.trial.calls += 1
             self.trial.overloads += 1
-            if self.trial.overloads > TELLING and self._streak == 1 and self.trial.calls > self.trial.length / 3:
+            telling = self.trial.overloads > TELLING and self._streak == 1
+            if telling and self.trial.calls > self.trial.length / 3:
                 self._judge(self.trial)
 
     def explain(self, old_ceiling: float) -> tuple[str, bool]:
         """Why the ceiling has moved, and whether that is routine."""
         if self.ceiling == math.inf and self.background:
-            return f"{self.background:.0%} of calls are overloads at any limit: ignoring them", False
+            return (
+                f"{self.background:.0%} of calls are overloads at any limit: ignoring them",
+                False,
+            )
         if self.ceiling >= old_ceiling:
             return "calls succeed: giving slots back", True
         if self.trial:

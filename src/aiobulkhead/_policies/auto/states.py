@@ -43,10 +43,16 @@ PROBE_HOLDS, PROBE_DEADLINE = 3.0, 25.0
 QUEUED = 0.6
 # A smaller fall in latency than this does not show that load is the cause.
 FUTILE = 0.08
+# The part of a disputed rise in the baseline that is taken for a queue meanwhile. Less lets a fleet
+# pile up; more idles a dependency that has merely become slower.
+WARY = 0.7
 # Hold times in a steady round. Fewer steers before the last step has taken effect.
 STEADY_HOLDS = 1.5
 # A dip's level: as a part of the load at first, and then of the knee. Higher times a queue.
 DIP_UNSURE, DIP_SURE = 0.5, 0.85
+# The load is at most this many times the mean in flight. More leaves a dip of a half-used limit
+# too shallow.
+BUSY = 1.15
 # Dips in a row that must bear the baseline out before they become rare. Fewer leaves a fleet's
 # baselines, and so its shares, uneven.
 TRUST = 6
@@ -133,13 +139,15 @@ class Open:
         newcomer, dip = self._newcomer, self._lookout.sees_fleet(gauges, last)
         if newcomer and newcomer.sees_rise(gauges, last, growing) and gauges.standing:
             baseline.reset(newcomer.lowest)
-            gauges.aim(min(gauges.target, last.peak * (1 if excess > 2 * self._slow else JOIN)), f"{_latency(excess)}, just after the start")
-            gauges.proven = gauges.proven or excess > 2 * self._slow
-            return Probing(gauges, load, last) if excess > 2 * self._slow else Steady(gauges, load)
+            gauges.aim(min(gauges.target, last.peak), f"{_latency(excess)}, just after the start")
+            if excess <= 2 * self._slow:
+                return Steady(gauges, load)
+            gauges.proven = True
+            return Probing(gauges, load, last)
         if dip and gauges.standing:
             baseline.reset(dip)
-            gauges.proven = gauges.proven or bool(LOOK_PROVES)
-            gauges.aim(min(gauges.target, last.peak * JOIN2), "other processes are dipping: joining them")
+            gauges.proven = True
+            gauges.aim(min(gauges.target, last.peak), "other processes are dipping: joining them")
             return Steady(gauges, load)
         if baseline.excess(last.tally, -1.5) > self._slow and gauges.standing:
             self._slow_rounds += 1
@@ -147,7 +155,7 @@ class Open:
                 self._unfenced = max(self._unfenced, gauges.target)
                 gauges.aim(fence, f"{_latency(excess)}: taking in the slack")
             probe = last.blocked and self._slow_rounds >= SLOW_ROUNDS
-            return Probing(gauges, load, last, True) if probe else self
+            return Probing(gauges, load, last, sceptical=True) if probe else self
         self._slow_rounds, self._calm = 0, baseline.excess(last.tally, -1) <= self._slow
         if not growing and gauges.standing:
             baseline.observe(last.tally)
@@ -166,8 +174,9 @@ class Probing:
 
     name = "probing"
 
-    def __init__(self, gauges: Gauges, load: Load, last: Round, alone: bool = False) -> None:
-        self._alone = (alone or not ONLY_OPEN) and not gauges.proven
+    def __init__(self, gauges: Gauges, load: Load, last: Round, sceptical: bool = False) -> None:
+        """If `sceptical`, latency that a lower limit does not cure becomes the new baseline."""
+        self._sceptical = sceptical and not gauges.proven
         self._limit, self._excess = gauges.target, gauges.baseline.excess(last.tally)
         self._levels = [min(gauges.target, max(1.0, last.peak))]
         self._times: list[Tally] = []  # one for each level, once its calls have ended
@@ -209,20 +218,23 @@ class Probing:
         return self
 
     def _judge(self, gauges: Gauges, load: Load) -> State:
-        baseline, (above, level), (before, low) = gauges.baseline, self._levels[-2:], self._times[-2:]
+        baseline, (above, level), (before, low) = (
+            gauges.baseline,
+            self._levels[-2:],
+            self._times[-2:],
+        )
         queued = before.over(low) - before.error(low) / 2 > QUEUED * math.log(above / level)
-        if ANYFALL and baseline.exceeded_by(low):
+        if baseline.exceeded_by(low):
             queued |= before.over(low) - 2 * before.error(low) > FUTILE
         if queued and level > load.min_limit and not baseline.confirmed_by(low):
             return self._lower(gauges, load, DEEPER, "calls still queue")
         top, gauges.recent = self._times[0], low
         responded = top.over(low) - 2 * top.error(low) > FUTILE
-        if self._alone and not responded and baseline.exceeded_by(low):
+        if self._sceptical and baseline.exceeded_by(low):
             baseline.reset(low)
-            gauges.aim(self._limit, "latency did not fall, so load is not its cause")
-            return Open(gauges, load, self._limit, newcomer=Newcomer(low) if REBORN else None)
-        if self._alone and baseline.exceeded_by(low):
-            baseline.reset(low)
+            if not responded:
+                gauges.aim(self._limit, "latency did not fall, so load is not its cause")
+                return Open(gauges, load, self._limit, newcomer=Newcomer(low))
         agreed, gauges.proven = baseline.measure(low, may_rise=False), gauges.proven or responded
         knee = max(level, above * math.exp(-baseline.queueing(max(0, before.over(low)))))
         if baseline.disputed:
@@ -230,20 +242,6 @@ class Probing:
         reason = f"calls take {low.hold * 1000:,.4g} ms unloaded, and queue beyond about {knee:.0f}"
         gauges.aim(min(self._limit, knee * math.exp(gauges.allowance(knee))), reason)
         return Steady(gauges, load, trust=int(agreed))
-
-
-REBORN = 1
-LOOK_PROVES = 1
-EAGER = 1
-JOIN = 1.0
-JOIN2 = 1.0
-HOLD_UNPROVEN = 0
-WARY = 0.7
-ONLY_OPEN = 1
-FUTILE_DIP = 0.08
-ANYFALL = 1
-STRICT = 1
-MEMTRUST = 1
 
 
 class Steady:
@@ -265,7 +263,7 @@ class Steady:
     def tick(self, gauges: Gauges, load: Load, successes: int) -> State:
         baseline = gauges.baseline
         pace = schedule.RELAXED if self.trust >= TRUST else schedule.USUAL
-        in_doubt = (gauges.proven or EAGER) and (baseline.disputed or not self.trust)
+        in_doubt = baseline.disputed or not self.trust
         if cohort := gauges.dip_due(load, schedule.HURRIED if in_doubt else pace):
             binding, self._blocked = self._blocked and gauges.target <= gauges.ceiling, False
             if binding or baseline.excess(gauges.recent, -1) > CALM:
@@ -287,8 +285,8 @@ class Steady:
             return Probing(gauges, load, last)
         if not SETTLED[0] < target / self.steering.anchor < SETTLED[1]:
             self.trust = min(self.trust, 1)
-        if gauges.proven or target > gauges.target or not HOLD_UNPROVEN:
-            gauges.aim(target, f"{_latency(excess)}, aiming at {math.exp(allowed):.2f}x", True)
+        reason = f"{_latency(excess)}, aiming at {math.exp(allowed):.2f}x"
+        gauges.aim(target, reason, routine=True)
         return self
 
 
@@ -316,7 +314,9 @@ class Dipping:
         gauges.aim(self._limit, "the dip is over", routine=True)
         if (dip := cohort.result(load)) is None:
             return self
-        return self._judge(gauges, load, dip) if dip.calls >= 2 else self._steady.resume(gauges, load)
+        return (
+            self._judge(gauges, load, dip) if dip.calls >= 2 else self._steady.resume(gauges, load)
+        )
 
     def _judge(self, gauges: Gauges, load: Load, dip: Tally) -> State:
         steady, baseline, before = self._steady, gauges.baseline, gauges.recent
@@ -327,12 +327,12 @@ class Dipping:
         if queued and self._level > load.min_limit and not baseline.confirmed_by(dip):
             probing = Probing(gauges, load, steady.last)
             return probing.go_on_from(gauges, load, self._level, [before, dip])
-        if not gauges.proven and fall < FUTILE_DIP:
+        if not gauges.proven and fall < FUTILE:
             baseline.reset(dip)
             return Open(gauges, load, self._limit)
-        steady.trust = steady.trust + 1 if baseline.measure(dip, self._shared or not STRICT, steady.trust if MEMTRUST else 6) else 0
+        agreed = baseline.measure(dip, may_rise=self._shared, dips=steady.trust)
+        steady.trust = steady.trust + 1 if agreed else 0
         if baseline.disputed and fall < error:
             gauges.aim(max(self._limit, steady.steering.anchor), "latency did not fall in the dip")
         steady.steering.anchor = gauges.target
         return steady.resume(gauges, load)
-BUSY = 1.15
