@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ def signature(function):
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    return str(inspect.Signature(parameters))
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
 
 
 def describe(name, item):

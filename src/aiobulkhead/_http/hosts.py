@@ -1,6 +1,7 @@
 """A host's name and the settings that its bulkhead starts with."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from .._bulkhead import Bulkhead
@@ -18,6 +19,7 @@ class _Unset(float):
 AS_THE_REQUEST_SAYS = _Unset(0)
 
 
+@lru_cache(maxsize=256)
 def host_key(scheme: str, host: str, port: int | None) -> str:
     host = f"[{host.lower()}]" if ":" in host else host.lower()
     return host if port in (None, _DEFAULT_PORTS.get(scheme)) else f"{host}:{port}"

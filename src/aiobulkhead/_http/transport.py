@@ -16,9 +16,11 @@ from . import pools
 from .gate import Call, Gate
 from .hosts import host_key
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
+Request = TypeVar("Request", bound=Any)
+Response = TypeVar("Response", bound=Any)
 Inner = TypeVar("Inner")
+
+NORMAL = Priority.NORMAL
 
 
 class Transport(Generic[Request, Response, Inner]):
@@ -65,27 +67,21 @@ class Transport(Generic[Request, Response, Inner]):
         return self._gate.group
 
     async def handle_async_request(self, request: Request) -> Response:
-        response: Response = await self._send(request, await self._admit(request))
-        return response
-
-    async def _admit(self, request: Any) -> Call | None:
-        priority = request.extensions.get("bulkhead_priority", Priority.NORMAL)
-        if not isinstance(priority, Priority):
+        priority = request.extensions.get("bulkhead_priority", NORMAL)
+        if priority is not NORMAL and not isinstance(priority, Priority):
             raise TypeError(f"bulkhead_priority must be a Priority, not {priority!r}")
         max_wait = request.extensions.get("timeout", {}).get("pool")
         if max_wait is not None and not max_wait > 0:  # as when worked out from a past deadline
             max_wait = 0
         try:
-            return await self._gate.enter(request, priority, max_wait)
+            call = await self._gate.enter(request, priority, max_wait)
         except BulkheadFull as full:
             raise self._refusal(full.name, full.limit, full.reason) from None
-
-    async def _send(self, request: Any, call: Call | None) -> Any:
         pool, inner = None, self._given
 
         def end(exc: BaseException | None) -> None:
             if call is not None:
-                if isinstance(exc, self._library.PoolTimeout):
+                if exc is not None and isinstance(exc, self._library.PoolTimeout):
                     call.report(Outcome.IGNORE)  # the queue was ours, not the host's
                 call.end(exc)
             if self._pools and pool:
@@ -94,7 +90,7 @@ class Transport(Generic[Request, Response, Inner]):
         try:
             if self._pools:
                 pool, inner = self._pools.take(request.url)
-            response = await inner.handle_async_request(request)
+            response: Response = await inner.handle_async_request(request)
             response.request = request  # for classify_response; the client sets it only later
             if call is not None:
                 call.answered(response, response.status_code, response.headers)

@@ -14,6 +14,9 @@ from .states import Open, State, Steady, Warming
 
 # Ticks in one hold time, and the fewest seconds between two. More often costs CPU; less blurs dips.
 TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.001
+# With room to spare, a tick can wait for this many calls, up to these seconds. Less costs CPU on
+# every healthy call; more is late to see a surge.
+LEISURELY_CALLS, LEISURELY_SECONDS = 40, 0.05
 # An overload that took this many unloaded calls' time is a timeout. Less overlooks slow 429s.
 TIMEOUT_HOLDS = 4
 # Overloads kept for the next tick, of which there is none while the limit is pinned.
@@ -76,13 +79,19 @@ class _AutoController:
         self._state = self._state.tick(gauges, load, successes)
         gauges.target = max(load.min_limit, min(load.max_limit, gauges.target))
         gauges.last_wall = load.wall
-        hold = gauges.tally.hold if isinstance(self._state, Warming) else gauges.hold
-        self.interval = max(SHORTEST_INTERVAL, hold / TICKS_PER_HOLD)
+        self.interval = self._next_tick(load)
         if (limit := int(min(gauges.target + 0.5, pushback.ceiling))) == load.limit:
             return None
         if pushback.ceiling < gauges.target or pushback.ceiling == math.inf != old_ceiling:
             return Decision(limit, *pushback.explain(old_ceiling))
         return Decision(limit, gauges.reason, gauges.routine)
+
+    def _next_tick(self, load: Load) -> float:
+        hold = self._gauges.tally.hold if isinstance(self._state, Warming) else self._gauges.hold
+        interval = max(SHORTEST_INTERVAL, hold / TICKS_PER_HOLD)
+        if isinstance(self._state, Open) and 2 * load.peak < load.limit:
+            return max(interval, min(LEISURELY_SECONDS, LEISURELY_CALLS * hold / max(1, load.peak)))
+        return interval
 
     def _start_from(self, load: Load) -> None:
         """Take the limit as given, and drop whatever experiment it has spoilt."""
