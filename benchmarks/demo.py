@@ -21,8 +21,8 @@ from .http_server import WORKERS, http_server
 from .report import output, table
 from .servers import free_port
 
-RATE = 70  # requests a second
-PHASES = [("healthy", 4, 0.04), ("slow", 11, 0.25), ("healthy", 6, 0.04)]  # seconds, and a call's
+RATE = 65  # requests a second
+PHASES = [("healthy", 4, 0.04), ("slow", 10, 0.2), ("healthy", 5, 0.04)]  # seconds, and a call's
 SECONDS = sum(seconds for _, seconds, _ in PHASES)
 SLOW = PHASES[0][1], PHASES[0][1] + PHASES[1][1]
 DEADLINE = 1.0  # seconds after which an answer is of no use to whoever asked

@@ -53,6 +53,9 @@ DIP_UNSURE, DIP_SURE = 0.5, 0.85
 # The load is at most this many times the mean in flight. More leaves a dip of a half-used limit
 # too shallow.
 BUSY = 1.15
+# A limit this many times the peak no longer binds. Less has one process of a fleet miss a dip; more
+# refuses calls in a dip after the dependency has recovered.
+ROOMY = 2.0
 # Dips in a row that must bear the baseline out before they become rare. Fewer leaves a fleet's
 # baselines, and so its shares, uneven.
 TRUST = 6
@@ -266,6 +269,7 @@ class Steady:
         in_doubt = baseline.disputed or not self.trust
         if cohort := gauges.dip_due(load, schedule.HURRIED if in_doubt else pace):
             binding, self._blocked = self._blocked and gauges.target <= gauges.ceiling, False
+            binding &= self.last.blocked or gauges.target < ROOMY * self.last.peak
             if binding or baseline.excess(gauges.recent, -1) > CALM:
                 return Dipping(gauges, load, self, cohort)
             return Open(gauges, load, self.last.peak)
