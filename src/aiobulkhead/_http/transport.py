@@ -13,7 +13,7 @@ from .._group import BulkheadGroup
 from .._outcome import Outcome
 from .._semaphore import Priority
 from . import pools
-from .gate import Call, Gate
+from .gate import Gate
 from .hosts import host_key
 
 Request = TypeVar("Request", bound=Any)

@@ -34,6 +34,9 @@ FENCE = 1.9
 CALM, FORGET = 0.12, 0.998
 # A peak this many times the last means growth, in which slow calls are missing from a round.
 GROWING = 1.25
+# The part of its peak that a process keeps when it finds others there. More lets each newcomer add
+# to their queue; less refuses calls whose latency merely wanders.
+JOIN = 0.6
 # The bounds on a probe's first level, and each further level, as parts of the one before. Lower
 # idles the dependency; higher needs more levels.
 DEEPEST, SHALLOWEST, DEEPER = 0.3, 0.55, 0.5
@@ -43,6 +46,11 @@ PROBE_HOLDS, PROBE_DEADLINE = 3.0, 25.0
 QUEUED = 0.6
 # A smaller fall in latency than this does not show that load is the cause.
 FUTILE = 0.08
+# Latency is flat if it fell by less than this part of what a queue would give. More takes the queue
+# of a fleet for normal; less idles a dependency that has become slower.
+FLAT = 0.5
+# Dips too noisy to tell that are forgiven before load is ruled out. Fewer drops out of a fleet.
+SECOND_CHANCES = 2
 # The part of a disputed rise in the baseline that is taken for a queue meanwhile. Less lets a fleet
 # pile up; more idles a dependency that has merely become slower.
 WARY = 0.7
@@ -142,7 +150,9 @@ class Open:
         newcomer, dip = self._newcomer, self._lookout.sees_fleet(gauges, last)
         if newcomer and newcomer.sees_rise(gauges, last, growing) and gauges.standing:
             baseline.reset(newcomer.lowest)
-            gauges.aim(min(gauges.target, last.peak), f"{_latency(excess)}, just after the start")
+            gauges.aim(
+                min(gauges.target, last.peak * JOIN), f"{_latency(excess)}, just after the start"
+            )
             if excess <= 2 * self._slow:
                 return Steady(gauges, load)
             gauges.proven = True
@@ -150,7 +160,9 @@ class Open:
         if dip and gauges.standing:
             baseline.reset(dip)
             gauges.proven = True
-            gauges.aim(min(gauges.target, last.peak), "other processes are dipping: joining them")
+            gauges.aim(
+                min(gauges.target, last.peak * JOIN), "other processes are dipping: joining them"
+            )
             return Steady(gauges, load)
         if baseline.excess(last.tally, -1.5) > self._slow and gauges.standing:
             self._slow_rounds += 1
@@ -233,6 +245,8 @@ class Probing:
             return self._lower(gauges, load, DEEPER, "calls still queue")
         top, gauges.recent = self._times[0], low
         responded = top.over(low) - 2 * top.error(low) > FUTILE
+        if baseline.exceeded_by(low) and self._is_flat(baseline):
+            baseline.reset(before.merged(low))
         if self._sceptical and baseline.exceeded_by(low):
             baseline.reset(low)
             if not responded:
@@ -246,6 +260,16 @@ class Probing:
         gauges.aim(min(self._limit, knee * math.exp(gauges.allowance(knee))), reason)
         return Steady(gauges, load, trust=int(agreed))
 
+    def _is_flat(self, baseline: Baseline) -> bool:
+        """Whether no queue is left, not even of others: each slot was worth far more higher up."""
+        top, (above, level), (before, low) = self._levels[0], self._levels[-2:], self._times[-2:]
+        if top <= above:
+            return False
+        slowest = self._times[0]
+        per_slot = math.expm1(slowest.over(before) - slowest.error(before)) / (top - above)
+        most = abs(before.over(low)) + 2 * baseline.error(before, low)
+        return most < FLAT * per_slot * (above - level)
+
 
 class Steady:
     """The limit is in use, and is steered to keep latency at its allowance."""
@@ -255,6 +279,7 @@ class Steady:
     def __init__(self, gauges: Gauges, load: Load, trust: int = 0) -> None:
         self.steering, self.trust = Steering(gauges.target), trust
         self.last = Round(gauges.recent, gauges.target, round(gauges.target), blocked=True)
+        self.second_chances = SECOND_CHANCES
         self._blocked = True  # since the last dip
         self.resume(gauges, load)
 
@@ -281,6 +306,7 @@ class Steady:
         excess, allowed = baseline.excess(last.tally), gauges.allowance(gauges.target)
         if last.tally.over(baseline.tally) < -2 * CALM and baseline.differs(last.tally):
             baseline.observe(last.tally)
+            gauges.recent = last.tally
         if baseline.disputed:  # hold still until a dip has settled it
             baseline.disputed = None if excess < allowed else baseline.disputed
             return self
@@ -332,6 +358,9 @@ class Dipping:
             probing = Probing(gauges, load, steady.last)
             return probing.go_on_from(gauges, load, self._level, [before, dip])
         if not gauges.proven and fall < FUTILE:
+            if steady.second_chances and fall + error > FUTILE:
+                steady.second_chances -= 1
+                return steady.resume(gauges, load)
             baseline.reset(dip)
             return Open(gauges, load, self._limit)
         agreed = baseline.measure(dip, may_rise=self._shared, dips=steady.trust)
