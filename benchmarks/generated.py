@@ -24,7 +24,7 @@ FLEET_SEEDS = range(1, 5)
 def play(seed: int) -> tuple[bool, bool, bool]:
     """Whether it counts, whether it was met, and whether that was at 95% and 1.3x."""
     scenario = generate(seed)
-    score = simulate(scenario, LIMITERS["Auto"])
+    score = simulate(scenario, LIMITERS["Auto"], seed % 100)
     met = score.meets(scenario)
     well = met and score.goodput >= 0.95 and score.latency <= 1.3
     return met or some_fixed_limit_meets(scenario), met, well

@@ -179,6 +179,13 @@ class TestSteering:
         assert self.steer(gauges, lambda limit: 1.4, rounds=40).lost
         assert gauges.target == approx(28)
 
+    def test_cuts_less_on_the_word_of_a_few_noisy_calls(self):
+        few, many = gauges_at(40), gauges_at(40)
+        few.baseline = Baseline(tally_of([0.5, 2] * 5))
+        many.baseline = Baseline(tally_of([0.5, 2] * 500))
+        last = Round(tally_of([1, 2.5] * 50), 40, 40, blocked=True)
+        assert Steering(40).steer(many, last) + 0.5 < Steering(40).steer(few, last) < 40
+
     def test_an_unused_limit_does_not_grow(self):
         assert Steering(40).steer(gauges_at(40), full_round(1, peak=10)) == 40
 

@@ -49,6 +49,11 @@ class Baseline:
         mean = tally.hold / math.exp(tally.logs / tally.calls)
         return math.log1p(wait / max(middle * 1.000001, min(MOST_SKEW * middle, mean)))
 
+    @property
+    def uncertainty(self) -> float:
+        """The excess that one standard error in the baseline itself amounts to."""
+        return self.queueing(math.sqrt(self.variance / self.tally.calls))
+
     def error(self, one: Tally, other: Tally) -> float:
         return one.error(other, self.variance)
 

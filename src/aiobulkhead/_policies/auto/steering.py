@@ -8,6 +8,9 @@ from .gauges import Gauges, Round
 
 # The part of the error that one round corrects. More overshoots; less is slow to make room.
 GAIN = 0.4
+# Standard errors of the baseline that are added to the allowance. Fewer starves the dependency after
+# a few lucky calls; more lets it queue after a few unlucky ones.
+DOUBT = 0.5
 # The least part of its anchor that the limit sinks to. Lower hands the dependency to any newcomer,
 # and idles it while a baseline is out of date.
 FLOOR = 0.7
@@ -39,6 +42,7 @@ class Steering:
         """The limit for the next round."""
         baseline, target, floor = gauges.baseline, gauges.target, FLOOR * self.anchor
         excess, allowed = baseline.excess(last.tally), gauges.allowance(target)
+        allowed += DOUBT * baseline.uncertainty
         alarming = baseline.excess(last.tally, -1.5) > allowed + ALARM
         self._alarms = self._alarms + 1 if alarming else 0
         self._sunk = self._sunk + 1 if excess > allowed and target <= floor else 0
