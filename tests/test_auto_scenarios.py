@@ -39,6 +39,11 @@ def test_goodput_latency_waste_and_fairness_are_met(scenario):
     assert score.meets(scenario), (score.goodput, score.latency, score.waste, score.fairness)
 
 
+def test_a_process_that_holds_all_the_capacity_makes_room_for_a_second():
+    scenario = Scenario("two", (Stage(120, 40, 0.2, 400),), 20, processes=2)
+    assert all(simulate(scenario, LIMITERS["Auto"], seed).meets(scenario) for seed in (1, 2))
+
+
 @pytest.mark.parametrize("limiter", ["no limit", "fixed at 100"])
 def test_the_score_fails_a_limiter_that_lets_a_queue_build(limiter):
     scenario = Scenario("overload", (Stage(10, 20, 0.1, 400),), 5)

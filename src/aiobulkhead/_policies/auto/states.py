@@ -353,7 +353,10 @@ class Dipping:
         fall, error = before.over(dip), baseline.error(before, dip)
         queued = fall - error > QUEUED * math.log(self._busy / self._level)
         queued &= baseline.queueing(fall - error) > gauges.allowance(self._limit) + FUTILE
-        gauges.proven = gauges.proven or fall - error > FUTILE
+        responded = fall - error > FUTILE
+        # With others in the queue, latency falls by less than the limit does.
+        queued |= responded and baseline.exceeded_by(dip)
+        gauges.proven = gauges.proven or responded
         if queued and self._level > load.min_limit and not baseline.confirmed_by(dip):
             probing = Probing(gauges, load, steady.last)
             return probing.go_on_from(gauges, load, self._level, [before, dip])
