@@ -42,6 +42,8 @@ JOIN = 0.6
 DEEPEST, SHALLOWEST, DEEPER = 0.3, 0.55, 0.5
 # Hold times after which a level has taken all the calls it needs, and after which it is given up.
 PROBE_HOLDS, PROBE_DEADLINE = 3.0, 25.0
+# The fewest successes by which a probe's level or a dip is judged. Fewer have no spread.
+FEWEST_TIMED = 2
 # Calls still queue if latency fell by this part of the limit's fall. Less goes needlessly deep.
 QUEUED = 0.6
 # A smaller fall in latency than this does not show that load is the cause.
@@ -208,8 +210,7 @@ class Probing:
         level, hold = self._levels[-1], gauges.hold
         deadline = self._since + PROBE_DEADLINE * hold * max(1, gauges.enough / level / 4)
         if load.now > deadline or gauges.ceiling < level / 2:
-            gauges.aim(self._limit, "too few calls ended to judge a lower limit")
-            return Steady(gauges, load)
+            return self._give_up(gauges, load)
         cohort, first = gauges.cohorts[-1], len(self._levels) == 1
         if min(load.limit, load.in_flight) > level + 0.5:  # max_step has yet to let it down
             cohort.since = max(cohort.since, load.now)
@@ -223,8 +224,14 @@ class Probing:
         times = [tally for cohort in gauges.cohorts if (tally := cohort.result(load))]
         if len(times) < len(gauges.cohorts):
             return self
+        if any(tally.calls < FEWEST_TIMED for tally in times):  # the others failed
+            return self._give_up(gauges, load)
         self._times, gauges.cohorts = self._times + times, ()
         return self._judge(gauges, load)
+
+    def _give_up(self, gauges: Gauges, load: Load) -> State:
+        gauges.aim(self._limit, "too few calls succeeded to judge a lower limit")
+        return Steady(gauges, load)
 
     def _lower(self, gauges: Gauges, load: Load, part: float, why: str) -> State:
         self._levels.append(max(load.min_limit, round(self._levels[-1] * part)))
@@ -344,9 +351,9 @@ class Dipping:
         gauges.aim(self._limit, "the dip is over", routine=True)
         if (dip := cohort.result(load)) is None:
             return self
-        return (
-            self._judge(gauges, load, dip) if dip.calls >= 2 else self._steady.resume(gauges, load)
-        )
+        if dip.calls < FEWEST_TIMED:
+            return self._steady.resume(gauges, load)
+        return self._judge(gauges, load, dip)
 
     def _judge(self, gauges: Gauges, load: Load, dip: Tally) -> State:
         steady, baseline, before = self._steady, gauges.baseline, gauges.recent

@@ -8,8 +8,8 @@ from .gauges import Gauges, Round
 
 # The part of the error that one round corrects. More overshoots; less is slow to make room.
 GAIN = 0.4
-# Standard errors of the baseline that are added to the allowance. Fewer starves the dependency after
-# a few lucky calls; more lets it queue after a few unlucky ones.
+# Standard errors of the baseline that are added to the allowance. Fewer starves the dependency
+# after a few lucky calls; more lets it queue after a few unlucky ones.
 DOUBT = 0.5
 # The least part of its anchor that the limit sinks to. Lower hands the dependency to any newcomer,
 # and idles it while a baseline is out of date.
