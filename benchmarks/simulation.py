@@ -113,7 +113,10 @@ class Simulation:
                     await (self.go_astray(fate) if doomed else self.send(process, work, permit))
         except BulkheadFull:
             self.refused_late += self.progress > 1 / 3
-        except (Throttled, TimeoutError, ConnectionError):
+        except Throttled:
+            if self.batch:  # with no limit, callers who came straight back would spin
+                await asyncio.sleep(scenario.stages[self.stage].work)
+        except (TimeoutError, ConnectionError):
             pass
 
     async def go_astray(self, fate: float) -> None:

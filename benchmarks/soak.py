@@ -5,7 +5,8 @@ killed and restarted. Callers are cancelled at random, stop reading, and drop re
 while an operator resizes and pins the bulkheads. The run is split into rounds. After each, with
 the clients still open, nothing may be in flight or waiting, no task may be left, sockets must
 not have piled up, and every host must answer. Memory is the count of Python's allocated blocks
-at those moments. Once the clients are closed, no task or socket at all may be left.
+at those moments. Once the clients are closed, no task or socket at all may be left. Nor may the
+library log an error.
 """
 
 import argparse
@@ -51,6 +52,17 @@ PATHS = {
     "/busy": 0.5,
 }
 MUST_HAPPEN = ("answered", "cancelled", "dropped", "left early", "refused", "timed out", "broken")
+
+
+class ErrorLog(logging.Handler):
+    """An exception that is only logged, as a policy's is, would otherwise pass."""
+
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__(logging.ERROR)
+        self._faults = faults
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._faults.append(self.format(record))
 
 
 class Soak:
@@ -199,12 +211,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     arguments = parser.parse_args()
     print(f"seed {arguments.seed}")
-    logging.getLogger("aiobulkhead").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", ResourceWarning)
     gc.collect()
     gc.freeze()  # so that the many collections need not go over every imported module
     with ExitStack() as servers:
         soak = Soak(arguments.seed, servers)
+        logging.getLogger("aiobulkhead").addHandler(ErrorLog(soak.faults))
         memory = asyncio.run(soak.run(arguments.seconds))
     rows = [
         *((f"requests {ending}", count) for ending, count in soak.counts.most_common()),
