@@ -6,6 +6,7 @@ A scenario that `Auto` misses is left out if no fixed limit for each stage meets
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import product
 from statistics import mean
 
 from tqdm import tqdm
@@ -17,7 +18,8 @@ from .simulation import Score, simulate, some_fixed_limit_meets
 
 FIRST_SEED = 1000 * len(KINDS)  # the law's constants were chosen on lower seeds
 SEEDS = range(FIRST_SEED, FIRST_SEED + 8 * len(KINDS))
-FLEETS = ((8, 0.0), (8, 0.1), (8, 1.0), (2, 0.1), (16, 0.1))  # processes, and skew in seconds
+# Processes, milliseconds a call, and skew in seconds.
+FLEETS = ((2, 300, 0.1), (16, 300, 0.1), *product([8], (300, 50), (0.0, 0.1, 1.0)))
 FLEET_SEEDS = range(1, 5)
 
 
@@ -30,15 +32,14 @@ def play(seed: int) -> tuple[bool, bool, bool]:
     return met or some_fixed_limit_meets(scenario), met, well
 
 
-def play_fleet(case: tuple[int, float, int]) -> Score:
-    processes, skew, seed = case
+def play_fleet(case: tuple[int, int, float, int]) -> Score:
+    processes, milliseconds, skew, seed = case
     [eight] = (scenario for scenario in NAMED if scenario.processes > 1)
-    # Each process keeps the same share, so only their number changes.
-    stages = tuple(
-        replace(stage, workers=stage.workers * processes // 8, rate=stage.rate * processes / 8)
-        for stage in eight.stages
-    )
-    fleet = replace(eight, stages=stages, processes=processes, skew=skew)
+    [stage], work = eight.stages, milliseconds / 1000
+    # Each process keeps the same share of the workers, and the same overload.
+    rate = stage.rate * processes / 8 * stage.work / work
+    stage = replace(stage, workers=stage.workers * processes // 8, work=work, rate=rate)
+    fleet = replace(eight, stages=(stage,), processes=processes, skew=skew)
     return simulate(fleet, LIMITERS["Auto"], seed)
 
 
@@ -62,7 +63,8 @@ def main() -> None:
     by_kind["all"] = [result for results in by_kind.values() for result in results]
     rows = [(kind, *map(sum, zip(*results, strict=True))) for kind, results in by_kind.items()]
     table("generated", ("kind", "scenarios", "met", "at 95% and 1.3x"), rows)
-    table("fleets", ("processes", "skew, s", "goodput", "latency", "worst", "fairness"), fleets)
+    header = "processes", "call, ms", "skew, s", "goodput", "latency", "worst", "fairness"
+    table("fleets", header, fleets)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def play(case: tuple[Scenario, str]) -> Score:
 def cell(score: Score, scenario: Scenario) -> str:
     text = f"{score.goodput:.0%}, {score.latency:.2f}x"
     text += f", {score.waste:.0%} waste" if score.waste > MOST_WASTE else ""
-    text += ", unfair" if score.fairness < LEAST_FAIRNESS else ""
+    text += ", unfair" if scenario.processes > 1 and score.fairness < LEAST_FAIRNESS else ""
     return f"**{text}**" if score.meets(scenario) else text
 
 
