@@ -89,7 +89,7 @@ async def real_processes(redis):
     async with RawTestServer(handle) as server:
         arguments = redis.url, str(server.make_url("/"))
         spawn = multiprocessing.get_context("forkserver")
-        spawn.set_forkserver_preload(["benchmarks.fleet_cap"])  # import everything only once
+        spawn.set_forkserver_preload(["aiobulkhead.redis", "aiohttp.web"])  # slow to import
         workers = [spawn.Process(target=send_requests, args=arguments) for _ in range(PROCESSES)]
         for worker in workers:
             worker.start()
