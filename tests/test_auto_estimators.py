@@ -37,6 +37,10 @@ def load_at(now, wall=0.0, in_flight=0, running=()):
     return Load(now, wall, 20, 1, 1000, in_flight, in_flight, 0, 0, False, lambda: list(running))
 
 
+def full_at(now, limit):
+    return Load(now, 0.0, limit, 1, 1000, limit, limit, 0, 0, False, list)
+
+
 def gauges_at(target, baseline=1.0):
     gauges = Gauges(tolerance=0.25)
     gauges.baseline, gauges.recent, gauges.target = Baseline(even(baseline)), even(baseline), target
@@ -216,16 +220,16 @@ class TestLookout:
 
 
 class TestPushback:
-    def play(self, pushback, overloads, calls=20_000, limit=100):
+    def play(self, pushback, overloads, calls=20_000, limit=100, start=0):
         """`overloads` says whether a call at that concurrency is one. Returns every ceiling."""
         ceilings, refused = [], 0
-        for now in range(calls):
+        for now in range(start, start + calls):
             level = int(min(limit, pushback.ceiling))
             if overloads(level):
-                pushback.overloaded(now, now, False, level, 1)
+                pushback.overloaded(now, False, full_at(now, level))
                 refused += 1
             else:
-                pushback.succeeded(1, limit)
+                pushback.succeeded(1, now, limit)
             ceilings.append(min(limit, pushback.ceiling))
         return ceilings, refused / calls
 
@@ -243,11 +247,27 @@ class TestPushback:
     def test_a_few_timeouts_are_left_to_latency(self):
         pushback = Pushback(0.02)
         for now in range(100):
-            pushback.overloaded(now, now, True, 50, 1)
-            pushback.succeeded(9, 100)
+            pushback.overloaded(now, True, full_at(now, 50))
+            pushback.succeeded(9, now, 100)
         assert pushback.ceiling == math.inf
 
     def test_an_outage_takes_every_slot_and_most_come_straight_back(self):
         pushback = Pushback(0.02)
         assert self.play(pushback, lambda level: True, calls=120)[0][-1] == 1
-        assert self.play(pushback, lambda level: False, calls=80)[0][-1] > 70
+        assert self.play(pushback, lambda level: False, calls=10, start=120)[0][-1] >= 70
+
+    def test_older_calls_that_succeed_do_not_hide_an_outage(self):
+        pushback = Pushback(0.02)
+        for now in range(1, 151):
+            pushback.overloaded(now, False, full_at(now, int(min(100, pushback.ceiling))))
+            pushback.succeeded(1, began=0, limit=100)
+        assert pushback.ceiling < 5
+        pushback.succeeded(10, began=151, limit=100)
+        assert pushback.ceiling == approx(70)
+
+    @pytest.mark.parametrize("seed", range(5))
+    def test_a_background_that_follows_a_long_time_at_a_real_limit_is_soon_ignored(self, seed):
+        pushback, rng = Pushback(0.02), random.Random(seed)
+        self.play(pushback, lambda level: level > 30, calls=50_000)
+        ceilings, _ = self.play(pushback, lambda level: rng.random() < 0.15, 2000, start=50_000)
+        assert sum(ceilings[-1000:]) / 1000 > 80

@@ -381,6 +381,7 @@ async def test_batch_must_be_entered_and_only_once():
 
 @pytest.mark.parametrize("name", batches.DEPENDENCIES)
 @on_virtual_time
-async def test_fifty_thousand_slow_calls_lose_none_under_the_default_policy(name):
+async def test_fifty_thousand_slow_calls_lose_none_and_keep_the_dependency_busy(name):
     result = await batches.run_batch(batches.DEPENDENCIES[name]())
     assert result.lost == 0
+    assert result.slowdown < 1.2

@@ -10,7 +10,7 @@ from ..._outcome import Outcome
 from ..protocol import Controller, Decision, Load
 from .gauges import Gauges
 from .pushback import Pushback
-from .states import Open, State, Steady, Warming
+from .states import HEADROOM, SPARE, Open, State, Steady, Warming
 
 # Ticks in one hold time, and the fewest seconds between two. More often costs CPU; less blurs dips.
 TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.001
@@ -45,12 +45,12 @@ class Auto:
 
 
 class _AutoController:
-    __slots__ = ("_gauges", "_overloads", "_pushback", "_state", "_successes", "interval")
+    __slots__ = ("_began", "_gauges", "_overloads", "_pushback", "_state", "_successes", "interval")
 
     def __init__(self, settings: Auto) -> None:
         self._gauges, self._pushback = Gauges(settings.tolerance), Pushback(settings.overload_rate)
         self._state: State = Warming(self._gauges)
-        self._successes = 0
+        self._successes, self._began = 0, 0.0  # since the last tick, and when the last one began
         self._overloads: list[tuple[float, float]] = []  # (began, latency), since the last tick
         self.interval = SHORTEST_INTERVAL
 
@@ -62,6 +62,7 @@ class _AutoController:
         if outcome is _SUCCESS:
             gauges = self._gauges
             self._successes += 1
+            self._began = began
             gauges.tally.add(latency, held)
             for cohort in gauges.cohorts:
                 if cohort.since <= began < cohort.until:
@@ -108,12 +109,14 @@ class _AutoController:
     def _push_back(self, load: Load, successes: int) -> None:
         gauges, pushback, warm = self._gauges, self._pushback, not isinstance(self._state, Warming)
         if successes:
-            pushback.succeeded(successes, gauges.target)
+            pushback.succeeded(successes, self._began, gauges.target)
         for began, latency in self._overloads:
             slow = warm and latency > TIMEOUT_HOLDS * gauges.baseline.tally.hold
-            in_flight = min(load.limit, load.in_flight)
-            pushback.overloaded(began, load.now, slow, in_flight, load.min_limit)
+            pushback.overloaded(began, slow, load)
         self._overloads.clear()
+        if gauges.ceiling < pushback.ceiling == math.inf and isinstance(self._state, Open):
+            # No call has tested the room above the ceiling, so grow into it.
+            gauges.target = min(gauges.target, HEADROOM * load.limit + SPARE)
         gauges.ceiling = pushback.ceiling
         if warm and pushback.outage:  # the few calls that get through say nothing of a queue
             gauges.restart(load.now)
