@@ -212,6 +212,7 @@ async def test_one_busy_process_among_idle_ones_gets_the_whole_cap(fleet):
 async def test_a_light_process_gets_what_it_wants_and_the_rest_is_split(fleet):
     light, *heavy = [(await fleet.join(20)).work(callers) for callers in (2, 30, 30)]
     await until(lambda: [p.share for p in (light, *heavy)] == [2, 9, 9])
+    await until(lambda: fleet.dependency.peak >= 20)
     await heavy[0].rest()
     await until(lambda: heavy[1].share >= 17)
     assert fleet.dependency.peak == 20
@@ -238,6 +239,7 @@ async def test_with_more_processes_than_slots_each_has_its_turn_again_and_again(
     for _ in range(2):
         before = [p.served for p in processes]
         await until(lambda b=before: all(p.served > n for p, n in zip(processes, b, strict=True)))
+    await until(lambda: fleet.dependency.peak >= 2)
     assert fleet.dependency.peak == 2
 
 
@@ -270,6 +272,7 @@ async def test_processes_that_disagree_on_total_use_the_lowest_while_it_runs(fle
     await until(lambda: old.bulkhead.in_flight == new.bulkhead.in_flight == 4)
     fleet.dependency.peak = 0
     await old.renewals(5)
+    await until(lambda: fleet.dependency.peak >= 8)
     assert fleet.dependency.peak == 8
     assert ["total=8" in line for line in logged(caplog, logging.INFO)] == [True]
     await new.leave()
