@@ -6,20 +6,22 @@ A scenario that `Auto` misses is left out if no fixed limit for each stage meets
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import product
+from itertools import product, repeat
 from statistics import mean
 
 from tqdm import tqdm
 
 from .limiters import LIMITERS
 from .report import table
-from .scenarios import KINDS, NAMED, generate
+from .scenarios import KINDS, NAMED, Scenario, generate
 from .simulation import Score, simulate, some_fixed_limit_meets
 
 FIRST_SEED = 1000 * len(KINDS)  # the law's constants were chosen on lower seeds
 SEEDS = range(FIRST_SEED, FIRST_SEED + 8 * len(KINDS))
 # Processes, milliseconds a call, and skew in seconds.
 FLEETS = ((2, 300, 0.1), (16, 300, 0.1), *product([8], (300, 50), (0.0, 0.1, 1.0)))
+# Processes, and what the dependency counts before it answers 429.
+REFUSED_FLEETS = tuple(product((2, 8, 16), ("calls at once", "calls a second")))
 FLEET_SEEDS = range(1, 5)
 
 
@@ -32,24 +34,40 @@ def play(seed: int) -> tuple[bool, bool, bool]:
     return met or some_fixed_limit_meets(scenario), met, well
 
 
-def play_fleet(case: tuple[int, int, float, int]) -> Score:
-    processes, milliseconds, skew, seed = case
+def fleet_of(processes: int, milliseconds: int, skew: float) -> Scenario:
     [eight] = (scenario for scenario in NAMED if scenario.processes > 1)
     [stage], work = eight.stages, milliseconds / 1000
     # Each process keeps the same share of the workers, and the same overload.
     rate = stage.rate * processes / 8 * stage.work / work
     stage = replace(stage, workers=stage.workers * processes // 8, work=work, rate=rate)
-    fleet = replace(eight, stages=(stage,), processes=processes, skew=skew)
-    return simulate(fleet, LIMITERS["Auto"], seed)
+    return replace(eight, stages=(stage,), processes=processes, skew=skew)
+
+
+def refused_fleet_of(processes: int, counted: str) -> Scenario:
+    fleet = fleet_of(processes, 300, 0.1)
+    [stage] = fleet.stages
+    if counted == "calls at once":
+        return replace(fleet, queue=0)
+    return replace(
+        fleet, stages=(replace(stage, workers=10_000),), quota=stage.workers / stage.work
+    )
+
+
+def play_fleet(pool: ProcessPoolExecutor, fleet: Scenario) -> list[Score]:
+    return list(pool.map(play_seed, repeat(fleet), FLEET_SEEDS))
+
+
+def play_seed(scenario: Scenario, seed: int) -> Score:
+    return simulate(scenario, LIMITERS["Auto"], seed)
 
 
 def main() -> None:
-    by_kind, fleets = defaultdict(list), []
+    by_kind, fleets, refused = defaultdict(list), [], []
     with ProcessPoolExecutor() as pool:
         for seed, result in zip(SEEDS, tqdm(pool.map(play, SEEDS), total=len(SEEDS)), strict=True):
             by_kind[KINDS[seed % len(KINDS)]].append(result)
         for fleet in tqdm(FLEETS):
-            scores = list(pool.map(play_fleet, [(*fleet, seed) for seed in FLEET_SEEDS]))
+            scores = play_fleet(pool, fleet_of(*fleet))
             latencies = [score.latency for score in scores]
             fleets.append(
                 (
@@ -60,11 +78,24 @@ def main() -> None:
                     f"{mean(score.fairness for score in scores):.2f}",
                 )
             )
+        for fleet in tqdm(REFUSED_FLEETS):
+            scores = play_fleet(pool, refused_fleet_of(*fleet))
+            refused.append(
+                (
+                    *fleet,
+                    f"{mean(score.goodput for score in scores):.0%}",
+                    f"{mean(score.waste for score in scores):.1%}",
+                    f"{mean(score.fairness for score in scores):.2f}",
+                    f"{min(score.fairness for score in scores):.2f}",
+                )
+            )
     by_kind["all"] = [result for results in by_kind.values() for result in results]
     rows = [(kind, *map(sum, zip(*results, strict=True))) for kind, results in by_kind.items()]
     table("generated", ("kind", "scenarios", "met", "at 95% and 1.3x"), rows)
     header = "processes", "call, ms", "skew, s", "goodput", "latency", "worst", "fairness"
     table("fleets", header, fleets)
+    header = "processes", "429 beyond so many", "goodput", "waste", "fairness", "worst"
+    table("refused_fleets", header, refused)
 
 
 if __name__ == "__main__":

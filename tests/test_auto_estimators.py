@@ -8,6 +8,7 @@ from pytest import approx
 
 from aiobulkhead import Load
 from aiobulkhead._policies.auto import schedule
+from aiobulkhead._policies.auto.background import Background, Count, Trial
 from aiobulkhead._policies.auto.baseline import Baseline
 from aiobulkhead._policies.auto.gauges import Gauges, Round
 from aiobulkhead._policies.auto.lookout import YOUTH, Lookout, Newcomer
@@ -219,6 +220,46 @@ class TestLookout:
             assert not lookout.convinced_by(before - during, after - during, 0.07)
 
 
+class TestBackground:
+    def changes_after(self, share, calls=20_000, seed=0):
+        """The call at which a background of 5% is found to have changed, if it ever is."""
+        background, rng = Background(400, 20), random.Random(seed)
+        for call in range(calls):
+            if rng.random() < share:
+                background.overloaded()
+            else:
+                background.succeeded(1)
+            if background.changed:
+                return call
+        return None
+
+    @pytest.mark.parametrize("seed", range(5))
+    def test_a_share_that_holds_still_is_kept(self, seed):
+        assert self.changes_after(0.05, seed=seed) is None
+
+    @pytest.mark.parametrize(("share", "within"), [(0, 400), (0.25, 150), (1, 15)])
+    def test_a_share_that_moves_is_soon_dropped(self, share, within):
+        assert self.changes_after(share) < within
+
+    def test_a_trial_with_no_overload_ends_early_and_blames_load(self):
+        trial = Trial(0, before=Count(100, 10), restore=20, level=20)
+        trial.succeeded(49)
+        assert not trial.over
+        trial.succeeded(1)
+        assert trial.over
+        assert trial.verdict() is None
+
+    def test_overloads_prolong_a_trial_and_then_show_a_background(self):
+        trial = Trial(0, before=Count(100, 10), restore=20, level=20)
+        trial.overloaded()
+        trial.succeeded(55)
+        assert not trial.over
+        for _ in range(3):
+            trial.overloaded()
+        assert trial.over
+        assert trial.verdict().share == approx(14 / 159)
+
+
 class TestPushback:
     def play(self, pushback, overloads, calls=20_000, limit=100, start=0):
         """`overloads` says whether a call at that concurrency is one. Returns every ceiling."""
@@ -243,6 +284,21 @@ class TestPushback:
         rng = random.Random(0)
         ceilings, _ = self.play(Pushback(0.02), lambda level: rng.random() < share)
         assert sum(ceilings[-5000:]) / 5000 > 97
+
+    @pytest.mark.parametrize("seed", range(5))
+    def test_follows_a_background_that_changes_now_and_then(self, seed):
+        pushback, rng = Pushback(0.02), random.Random(seed)
+        for turn, share in enumerate([0.04, 0.2, 0.04, 0.2, 0, 0.1]):
+            stray = lambda level, share=share: rng.random() < share  # noqa: E731
+            ceilings, _ = self.play(pushback, stray, calls=8000, start=8000 * turn)
+            assert sum(ceilings) / 8000 > 85
+
+    def test_a_real_limit_that_follows_a_background_is_found(self):
+        pushback, rng = Pushback(0.02), random.Random(0)
+        self.play(pushback, lambda level: rng.random() < 0.1)
+        ceilings, waste = self.play(pushback, lambda level: level > 30, start=20_000)
+        assert sum(ceilings[-5000:]) / 5000 == approx(30, abs=1.5)
+        assert waste < 0.03
 
     def test_a_few_timeouts_are_left_to_latency(self):
         pushback = Pushback(0.02)

@@ -44,6 +44,21 @@ def test_a_process_that_holds_all_the_capacity_makes_room_for_a_second():
     assert all(simulate(scenario, LIMITERS["Auto"], seed).meets(scenario) for seed in (1, 2))
 
 
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario("at once", (Stage(100, 60, 0.3, 440),), 20, queue=0, processes=4),
+        Scenario("quota", (Stage(100, 900, 0.3, 440),), 20, quota=200, processes=4),
+    ],
+    ids=lambda scenario: scenario.name,
+)
+def test_processes_do_not_take_each_others_429s_for_a_background(scenario):
+    score = simulate(scenario, LIMITERS["Auto"])
+    assert score.goodput > 0.9
+    assert score.waste < 0.05
+    assert score.fairness > 0.8
+
+
 @pytest.mark.parametrize("limiter", ["no limit", "fixed at 100"])
 def test_the_score_fails_a_limiter_that_lets_a_queue_build(limiter):
     scenario = Scenario("overload", (Stage(10, 20, 0.1, 400),), 5)

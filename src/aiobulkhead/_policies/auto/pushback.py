@@ -5,9 +5,16 @@ from __future__ import annotations
 import math
 
 from ..protocol import Load
+from .background import MOST_STRAY, Background, Count, Trial
 
 # Overloads beyond the accepted share that bring the ceiling in. Fewer lets chance do it.
 TRIGGER = 6
+# The ceiling comes in at no less than this many times the calls in flight, averaged over this many
+# overloads. Less refuses more calls under a background; more is slow to find a real limit.
+FIRST_CEILING, LEVEL_MEMORY = 1.1, 3
+# An overload takes FLAT slots and PART of the ceiling, up to MOST in all. More PART evens out a
+# fleet sooner, and idles a dependency that has one client.
+CUT_FLAT, CUT_PART, CUT_MOST = 0.75, 0.025, 1.35
 # Successes in a row, plus this many for each slot, after which slots come back twice as fast.
 # Fewer overshoots a quota; more is slow to use capacity that has returned.
 RUN, RUN_PER_SLOT = 110, 3
@@ -24,8 +31,6 @@ OUTAGE = 6
 REBOUND, REBOUND_CALLS = 0.7, 8
 # Calls over which the recent share of overloads is taken. Fewer takes stray timeouts for an outage.
 RECENT = 30
-# A share of overloads above this is never a background. More would learn to ignore a real limit.
-MOST_STRAY = 0.35
 # Overloads before a trial, and how that grows with each one that blames load, up to a most.
 # Fewer idles a dependency with a real limit; more starves one that has none.
 FIRST_TRIAL, TRIAL_BACKOFF, LAST_TRIAL = 8, 4, 2000
@@ -34,32 +39,14 @@ FIRST_TRIAL, TRIAL_BACKOFF, LAST_TRIAL = 8, 4, 2000
 SLID = 0.7
 # The part of the ceiling at which a trial runs. More does not get clear of a real limit.
 TRIAL_DEPTH = 0.8
-# A trial lasts for as many calls as would bring this many overloads, and this many of them show a
-# background. Fewer is quicker, and more often wrong.
-EXPECTED, TELLING = 7, 3
-# A background is accepted this many times over, because few overloads have measured it.
-MARGIN = 1.6
-
-
-class Count:
-    __slots__ = ("calls", "overloads")
-
-    def __init__(self) -> None:
-        self.calls = self.overloads = 0
-
-    @property
-    def share(self) -> float:
-        return self.overloads / self.calls
-
-
-class Trial(Count):
-    """A spell at a ceiling so low that overloads caused by load would stop."""
-
-    __slots__ = ("began", "length", "restore")
-
-    def __init__(self, began: float, length: float, restore: float) -> None:
-        super().__init__()
-        self.began, self.length, self.restore = began, length, restore
+# Overloads in a row that need no trial at once, since a background rarely has so many.
+STREAK = 4
+# Each background that changes soon halves SLID and doubles FIRST_TRIAL, up to this many times.
+# Fewer has a fleet take each other's overloads for a background again and again.
+MOST_DOUBTS = 3
+# Doubts are dropped after a background has lasted for this many overloads, or after this many
+# successes in a row. More is slow to ignore a background that comes and goes.
+LASTING, ALL_CLEAR = 100, 2000
 
 
 class Slump:
@@ -82,57 +69,61 @@ class Slump:
 
 
 class Pushback:
-    """Each overload takes a slot and each success gives a little back, so their ratio settles."""
+    """Each overload takes about a slot and each success gives a little back, so they settle."""
 
     __slots__ = (
-        "_count", "_debt", "_lull", "_patience", "_rate", "_rebound", "_recent", "_run", "_slump",
-        "_streak", "_tried_at", "background", "ceiling", "trial",
+        "_count", "_doubts", "_level", "_lull", "_patience", "_rate", "_rebound", "_recent", "_run",
+        "_slump", "_streak", "_tried_at", "background", "ceiling", "trial",
     )  # fmt: skip
 
     def __init__(self, rate: float) -> None:
         self.ceiling = math.inf
-        self.background = 0.0  # the share of overloads that a lower limit does not reduce
+        self.background: Background | None = None  # while there is one, there is no ceiling
         self.trial: Trial | None = None
-        self._rate, self._patience, self._count = rate, FIRST_TRIAL, Count()
+        self._rate, self._patience, self._doubts, self._count = rate, FIRST_TRIAL, 0, Count()
         self._slump: Slump | None = None
-        self._debt = self._lull = self._recent = self._rebound = self._tried_at = 0.0
+        self._level = self._lull = self._recent = self._rebound = self._tried_at = 0.0
         self._run = self._streak = 0  # successes since an overload; overloads in the last run
-
-    @property
-    def _accepted(self) -> float:
-        return min(0.6, self._rate + MARGIN * self.background)
 
     @property
     def outage(self) -> bool:
         return self.ceiling < self._rebound
 
+    @property
+    def _surplus(self) -> float:
+        """The overloads counted beyond the accepted share."""
+        return self._count.overloads - self._rate * self._count.calls
+
     def succeeded(self, calls: int, began: float, limit: float) -> None:
         """The last of them `began` then. A ceiling well above latency's `limit` is lifted."""
         if self._slump and began > self._slump.began:
             self._slump = None
-        refund = self._accepted / (1 - self._accepted)
-        self._debt = max(0.0, self._debt - refund * calls)
         self._recent *= (1 - 1 / RECENT) ** calls
         self._run += calls
-        if self._run * self.background > 2 * EXPECTED:
-            self.background = 0.0
-        if self.trial:
-            self.trial.calls += calls
-            if self.trial.calls >= self.trial.length:
-                self._judge(self.trial)
+        if self.background:
+            self.background.succeeded(calls)
+            self._check(self.background)
+        elif self.ceiling == math.inf:
+            self._count.succeeded(calls)
+            if self._surplus < -1:
+                self._count = Count()
+            if self._run > ALL_CLEAR:
+                self._doubts, self._patience = 0, FIRST_TRIAL
+        elif self.trial:
+            self.trial.succeeded(calls)
+            self._judge(self.trial)
         elif self.outage:
             step = 0 if self._slump else max(1, self._rebound / REBOUND_CALLS)
             self.ceiling = min(self._rebound, self.ceiling + calls * step)
-        elif self.ceiling < math.inf:
-            self._count.calls += calls
-            favour = 1 if self.background else FAVOUR_FLAT + FAVOUR_SMALL / math.sqrt(self.ceiling)
+        else:
+            self._count.succeeded(calls)
+            favour = FAVOUR_FLAT + FAVOUR_SMALL / math.sqrt(self.ceiling)
             haste = 1 + (self._run / (RUN + RUN_PER_SLOT * self.ceiling + self._lull)) ** 2
-            self.ceiling += calls * min(1, refund * haste * favour)
+            self.ceiling += calls * min(1, self._rate / (1 - self._rate) * haste * favour)
             if self.ceiling > limit + TRIGGER:
                 self.lift()
 
     def overloaded(self, began: float, slow: bool, load: Load) -> None:
-        now, floor, in_flight = load.now, load.min_limit, min(load.limit, load.in_flight)
         self._recent += (1 - self._recent) / RECENT
         # Had a queue caused a few timeouts, the other calls would be slow, and latency would tell.
         if slow and self._recent < MOST_STRAY:
@@ -140,59 +131,79 @@ class Pushback:
         if self.ceiling < math.inf:
             self._lull = max(self._run, LULL_FADE * self._lull)
         self._streak, self._run = 1 if self._run else self._streak + 1, 0
-        self._slump = self._slump or Slump(now, max(load.limit, self._rebound))
+        self._slump = self._slump or Slump(load.now, max(load.limit, self._rebound))
         if self.ceiling == math.inf:
-            self._debt += 1
-            if self._debt > TRIGGER * (1 + 10 * self.background):
-                self.ceiling, self._count = max(floor, in_flight), Count()
+            self._consider_ceiling(load)
         elif not self.trial:
-            self.ceiling = max(floor, self.ceiling - 1)
-            self._count.calls += 1
-            self._count.overloads += 1
-            slid = self.ceiling <= max(floor, SLID * self._tried_at)
-            if self._count.overloads >= (FIRST_TRIAL if slid else self._patience):
-                self._try_lower(now, floor)
+            self._cut(load)
         elif self._streak >= OUTAGE:
             self.trial = None
         elif began > self.trial.began:
-            self.trial.calls += 1
-            self.trial.overloads += 1
-            telling = self.trial.overloads > TELLING and self._streak == 1
-            if telling and self.trial.calls > self.trial.length / 3:
-                self._judge(self.trial)
+            self.trial.overloaded()
         self._rebound = self._slump.deepen(self.ceiling)
 
     def explain(self, old_ceiling: float) -> tuple[str, bool]:
         """Why the ceiling has moved, and whether that is routine."""
-        if self.ceiling == math.inf and self.background:
-            return (
-                f"{self.background:.0%} of calls are overloads at any limit: ignoring them",
-                False,
-            )
+        if self.background:
+            share = self.background.share
+            return f"{share:.0%} of calls are overloads at any limit: ignoring them", False
         if self.ceiling >= old_ceiling:
             return "calls succeed: giving slots back", True
-        if self.trial:
+        if self.trial and old_ceiling < math.inf:
             return "trying whether a lower limit stops the 429s and timeouts", True
         return "the dependency is answering 429 or timing out", old_ceiling < math.inf
 
     def lift(self) -> None:
-        self.ceiling, self.trial = math.inf, None
-        self._debt = self._lull = self._rebound = 0.0
+        self.ceiling, self.trial, self._count = math.inf, None, Count()
+        self._lull = self._rebound = 0.0
 
-    def _try_lower(self, now: float, floor: int) -> None:
-        share, self._count = self._count.share, Count()
-        if share < MOST_STRAY and self._recent < MOST_STRAY:
+    def _consider_ceiling(self, load: Load) -> None:
+        in_flight = max(load.min_limit, min(load.limit, load.in_flight))
+        self._level += (in_flight - self._level) / LEVEL_MEMORY
+        if self.background:
+            self.background.overloaded()
+            self._check(self.background)
+            if not self.background:
+                self.ceiling = self._tried_at = in_flight
+            return
+        self._count.overloaded()
+        if self._surplus > TRIGGER:
+            self.ceiling = self._tried_at = max(in_flight, FIRST_CEILING * self._level)
+            if self._streak < STREAK and not self._doubts:
+                self._try_lower(load)
+            self._count = Count()
+
+    def _cut(self, load: Load) -> None:
+        cut = min(CUT_MOST, CUT_FLAT + CUT_PART * self.ceiling)
+        self.ceiling = max(load.min_limit, self.ceiling - cut)
+        self._count.overloaded()
+        wariness = 2**self._doubts
+        slid = self.ceiling <= max(load.min_limit, SLID / wariness * self._tried_at)
+        if self._count.overloads >= (FIRST_TRIAL * wariness if slid else self._patience):
+            self._try_lower(load)
+
+    def _try_lower(self, load: Load) -> None:
+        before, self._count = self._count, Count()
+        if before.share < MOST_STRAY and self._recent < MOST_STRAY:
             # Were a share s of calls too many, a ceiling lower by s would stop them.
-            level = max(floor, self.ceiling * TRIAL_DEPTH * (1 - share))
-            self.trial = Trial(now, EXPECTED / share + self.ceiling - level, self.ceiling)
+            level = max(load.min_limit, self.ceiling * TRIAL_DEPTH * (1 - before.share))
+            self.trial = Trial(load.now, before, self.ceiling, level)
             self._tried_at, self.ceiling = self.ceiling, level
 
     def _judge(self, trial: Trial) -> None:
-        stray = trial.overloads >= TELLING and trial.share < MOST_STRAY
-        news = stray and trial.share > self.background * 1.2
-        self.ceiling, self.trial = trial.restore, None
-        self.background = trial.share if stray else 0.0
-        if news:
+        if not trial.over:
+            return
+        self.ceiling, self.trial, self.background = trial.restore, None, trial.verdict()
+        if self.background:
             self.lift()
         else:
             self._patience = min(LAST_TRIAL, self._patience * TRIAL_BACKOFF)
+
+    def _check(self, background: Background) -> None:
+        if not background.changed:
+            return
+        self.background = None
+        if background.overloads > LASTING:
+            self._doubts, self._patience = 0, FIRST_TRIAL
+        else:
+            self._doubts, self._patience = min(MOST_DOUBTS, self._doubts + 1), LAST_TRIAL
