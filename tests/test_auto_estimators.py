@@ -34,8 +34,8 @@ def noisy(seed, calls=200, sigma=0.5, wait=0.0):
     return tally_of(wait + rng.lognormvariate(-(sigma**2) / 2, sigma) for _ in range(calls))
 
 
-def load_at(now, wall=0.0, in_flight=0, running=()):
-    return Load(now, wall, 20, 1, 1000, in_flight, in_flight, 0, 0, False, lambda: list(running))
+def load_at(now, wall=0.0, in_flight=0, running=(), limit=20):
+    return Load(now, wall, limit, 1, 1000, in_flight, in_flight, 0, 0, False, lambda: list(running))
 
 
 def full_at(now, limit):
@@ -311,6 +311,23 @@ class TestPushback:
         pushback = Pushback(0.02)
         assert self.play(pushback, lambda level: True, calls=120)[0][-1] == 1
         assert self.play(pushback, lambda level: False, calls=10, start=120)[0][-1] >= 70
+
+    def test_a_refused_burst_rebounds_only_to_the_calls_that_were_kept(self):
+        pushback = Pushback(0.02)
+        for in_flight in range(99, 49, -1):
+            pushback.overloaded(0, False, load_at(1, in_flight=in_flight, limit=100))
+        assert pushback.ceiling < 40
+        pushback.succeeded(10, began=2, limit=100)
+        assert pushback.ceiling == 50
+
+    def test_a_real_limit_outlasts_a_brief_spell_at_a_lower_one_but_not_a_long_spell(self):
+        pushback = Pushback(0.02)
+        self.play(pushback, lambda level: level > 50, calls=5000)
+        found = pushback.ceiling
+        pushback.succeeded(700, began=5000, limit=25)
+        assert pushback.ceiling == found == approx(50, abs=2)
+        pushback.succeeded(2000, began=5001, limit=25)
+        assert pushback.ceiling == math.inf
 
     def test_older_calls_that_succeed_do_not_hide_an_outage(self):
         pushback = Pushback(0.02)

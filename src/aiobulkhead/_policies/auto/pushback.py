@@ -45,7 +45,8 @@ STREAK = 4
 # Fewer has a fleet take each other's overloads for a background again and again.
 MOST_DOUBTS = 3
 # Doubts are dropped after a background has lasted for this many overloads, or after this many
-# successes in a row. More is slow to ignore a background that comes and goes.
+# successes in a row, as is a ceiling that is not in use. More is slow to ignore a background that
+# comes and goes.
 LASTING, ALL_CLEAR = 100, 2000
 
 
@@ -60,12 +61,15 @@ class Slump:
     def __init__(self, began: float, top: float) -> None:
         self.began, self._top, self._overloads = began, top, 0
 
-    def deepen(self, ceiling: float) -> float:
+    def deepen(self, ceiling: float, in_flight: int) -> float:
         """Count an overload, and return the level that the ceiling will rebound to."""
         self._overloads += 1
         if self._overloads < OUTAGE:
             return 0.0
-        return REBOUND * min(self._top, ceiling + self._overloads)
+        level = REBOUND * min(self._top, ceiling + self._overloads)
+        # If overloads stop with the calls in flight still well over the ceiling, the dependency has
+        # kept those and refused the rest of a burst. That is its limit, not an outage.
+        return min(level, in_flight) if in_flight > ceiling + OUTAGE else level
 
 
 class Pushback:
@@ -119,9 +123,7 @@ class Pushback:
             self._count.succeeded(calls)
             favour = FAVOUR_FLAT + FAVOUR_SMALL / math.sqrt(self.ceiling)
             haste = 1 + (self._run / (RUN + RUN_PER_SLOT * self.ceiling + self._lull)) ** 2
-            self.ceiling += calls * min(1, self._rate / (1 - self._rate) * haste * favour)
-            if self.ceiling > limit + TRIGGER:
-                self.lift()
+            self._grow(calls * min(1, self._rate / (1 - self._rate) * haste * favour), limit)
 
     def overloaded(self, began: float, slow: bool, load: Load) -> None:
         self._recent += (1 - self._recent) / RECENT
@@ -140,7 +142,7 @@ class Pushback:
             self.trial = None
         elif began > self.trial.began:
             self.trial.overloaded()
-        self._rebound = self._slump.deepen(self.ceiling)
+        self._rebound = self._slump.deepen(self.ceiling, load.in_flight)
 
     def explain(self, old_ceiling: float) -> tuple[str, bool]:
         """Why the ceiling has moved, and whether that is routine."""
@@ -156,6 +158,16 @@ class Pushback:
     def lift(self) -> None:
         self.ceiling, self.trial, self._count = math.inf, None, Count()
         self._lull = self._rebound = 0.0
+
+    def _grow(self, slots: float, limit: float) -> None:
+        if self.ceiling + slots <= limit + TRIGGER:
+            self.ceiling += slots
+        elif self._patience > FIRST_TRIAL and self._run <= ALL_CLEAR:
+            # A trial has blamed load. Latency may be in a brief experiment, and finding the
+            # ceiling again would cost a burst of overloads.
+            self.ceiling = max(self.ceiling, limit + TRIGGER)
+        else:
+            self.lift()
 
     def _consider_ceiling(self, load: Load) -> None:
         in_flight = max(load.min_limit, min(load.limit, load.in_flight))
