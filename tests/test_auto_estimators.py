@@ -39,7 +39,7 @@ def load_at(now, wall=0.0, in_flight=0, running=(), limit=20):
 
 
 def full_at(now, limit):
-    return Load(now, 0.0, limit, 1, 1000, limit, limit, 0, 0, False, list)
+    return load_at(now, in_flight=limit, limit=limit)
 
 
 def gauges_at(target, baseline=1.0):
