@@ -1,0 +1,42 @@
+"""What the built-in policies are told beyond the public protocol: kinds, sizes and streams."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from .._outcome import Outcome
+from .protocol import Controller, Load
+
+
+class Call(Protocol):
+    """An admitted call. It is the caller's live permit, so copy from it and do not keep it."""
+
+    kind: str | None  # comes from outside: whoever keeps figures by kind bounds them
+    began: float
+    latency: float | None  # None until the answer, or a stream's first chunk, has come
+    sent: int | None  # bytes in the request, where an adapter knows
+    received: int | None  # bytes in the response, likewise
+    streamed: bool  # the answer is a stream, which holds the slot beyond its latency
+
+
+@dataclass(slots=True)
+class DetailedLoad(Load):
+    calls: Callable[[], Iterable[Call]]  # those in flight; takes time in proportion
+    in_flight_by_kind: Mapping[str | None, int]
+    blocked_by_kind: Mapping[str | None, int]  # since the last tick, by the kind's own limit
+
+
+@runtime_checkable
+class DetailedController(Controller, Protocol):
+    """A controller whose `observe` is called in place of `record`, and that gets `DetailedLoad`."""
+
+    @property
+    def kind_limits(self) -> Mapping[str | None, int]:
+        """The kinds that are held below the bulkhead's limit. Read after each tick."""
+
+    @property
+    def baseline(self) -> float | None:
+        """The unloaded latency in seconds, once it is known."""
+
+    def observe(self, call: Call, latency: float, held: float, outcome: Outcome) -> None:
+        """Take note of a finished call. Calls that ended in `IGNORE` are left out."""
