@@ -24,9 +24,9 @@ import uvloop
 from aiobulkhead import BulkheadGroup
 from aiobulkhead._window import quantile
 from aiobulkhead.asgi import BulkheadMiddleware
+from tests.support.servers import free_port, serving
 
 from .report import table
-from .servers import free_port, serving
 
 OVERLOAD, SECONDS, WARM_UP, PATIENCE = 3, 9.0, 3.0, 2.0
 POOL, IO_SECONDS, CPU_SECONDS = 10, 0.1, 0.01

@@ -16,10 +16,10 @@ import httpx
 from matplotlib.figure import Figure
 
 from aiobulkhead import BulkheadFull, BulkheadTransport
+from tests.support.http_server import WORKERS, http_server
+from tests.support.servers import free_port
 
-from .http_server import WORKERS, http_server
 from .report import output, table
-from .servers import free_port
 
 RATE = 65  # requests a second
 PHASES = [("healthy", 4, 0.04), ("slow", 10, 0.2), ("healthy", 5, 0.04)]  # seconds, and a call's

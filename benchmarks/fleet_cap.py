@@ -27,8 +27,8 @@ from redis.asyncio import Redis
 
 from aiobulkhead import Bulkhead, BulkheadTransport, Fixed
 from aiobulkhead.redis import SharedLimit
+from tests.support.redis_server import redis_server
 
-from .redis_server import redis_server
 from .report import table
 
 CAP, PROCESSES, CALLERS, CALL_SECONDS = 50, 8, 30, 0.5

@@ -11,10 +11,11 @@ from statistics import mean
 
 from tqdm import tqdm
 
-from .limiters import LIMITERS
+from tests.support.limiters import LIMITERS
+from tests.support.scenarios import KINDS, NAMED, Scenario, generate
+from tests.support.simulation import Score, simulate, some_fixed_limit_meets
+
 from .report import table
-from .scenarios import KINDS, NAMED, Scenario, generate
-from .simulation import Score, simulate, some_fixed_limit_meets
 
 FIRST_SEED = 1000 * len(KINDS)  # the law's constants were chosen on lower seeds
 SEEDS = range(FIRST_SEED, FIRST_SEED + 8 * len(KINDS))

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 
-from .limiters import UNLIMITED
+from tests.support.limiters import UNLIMITED
 
 COLOURS = {
     "no limit": "#444444",

@@ -6,11 +6,12 @@ from itertools import product
 
 from tqdm import tqdm
 
-from .limiters import LIMITERS
+from tests.support.limiters import LIMITERS
+from tests.support.scenarios import NAMED, Scenario
+from tests.support.simulation import LEAST_FAIRNESS, MOST_WASTE, Score, simulate
+
 from .plots import plot
 from .report import output, table
-from .scenarios import NAMED, Scenario
-from .simulation import LEAST_FAIRNESS, MOST_WASTE, Score, simulate
 
 
 def play(case: tuple[Scenario, str]) -> Score:

@@ -23,11 +23,11 @@ from aiohttp import web
 from tqdm import tqdm
 
 from aiobulkhead import BulkheadFull
+from tests.support.limiters import LIMITERS, Limiter
+from tests.support.servers import free_port, serving
 
-from .limiters import LIMITERS, Limiter
 from .plots import plot
 from .report import output, table
-from .servers import free_port, serving
 
 SECONDS, OVERLOAD, PATIENCE, STEP = 20, 2, 2.0, 0.5
 CASES = {"pool": "worker pool", "cpu": "CPU-bound handlers", "idle": "client's own loop"}

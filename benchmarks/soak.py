@@ -30,10 +30,10 @@ from tqdm import tqdm
 import aiobulkhead.httpx
 import aiobulkhead.httpx2
 from aiobulkhead import BulkheadFull, Priority
+from tests.support.http_server import address, http_server
+from tests.support.servers import free_port
 
-from .http_server import address, http_server
 from .report import table
-from .servers import free_port
 
 HOSTS, CALLERS, MAX_TOTAL = 3, 40, 24
 ROUND_SECONDS, FEWEST_ROUNDS = 30, 3

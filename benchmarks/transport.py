@@ -13,9 +13,10 @@ import time
 
 from tqdm import tqdm
 
-from .http_server import http_server
+from tests.support.http_server import http_server
+from tests.support.servers import free_port
+
 from .report import table
-from .servers import free_port
 
 CASES = [(library, tasks) for library in ("httpx", "httpx2") for tasks in (1, 10, 100)]
 SECONDS = 12  # for each case

@@ -1,24 +1,8 @@
-import functools
-import inspect
-
 import pytest
 from hypothesis import settings
 
-from benchmarks import virtual_time
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-def on_virtual_time(test):
-    """Run an async test on a clock that skips every wait."""
-    assert inspect.iscoroutinefunction(test)
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        virtual_time.run(test(*args, **kwargs))
-
-    return run
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiobulkhead._http.total import Total
-from benchmarks import virtual_time
+from tests.support import virtual_time
 
 STEPS = st.tuples(
     st.sampled_from(["arrive", "arrive", "leave", "cancel", "run"]), st.integers(0, 99)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.limiters import LIMITERS
-from benchmarks.scenarios import BATCH, NAMED, Scenario, Stage
-from benchmarks.simulation import simulate
+from tests.support.limiters import LIMITERS
+from tests.support.scenarios import BATCH, NAMED, Scenario, Stage
+from tests.support.simulation import simulate
 
 CALM = Stage(30, 200, 0.1, 300)
 HARMLESS = [

@@ -11,8 +11,8 @@ import time
 import pytest
 
 from aiobulkhead import AIMD, PID, Bulkhead, BulkheadGroup, Fixed, Outcome
-from tests.conftest import on_virtual_time
-from tests.core_helpers import call, end, hold
+from tests.support.core_helpers import call, end, hold
+from tests.support.virtual_time import on_virtual_time
 
 
 async def wave(bulkhead, calls, seconds, failures=0):

@@ -17,7 +17,7 @@ from fastapi.responses import StreamingResponse
 
 from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome, Priority
 from aiobulkhead.asgi import BulkheadMiddleware
-from tests.conftest import on_virtual_time
+from tests.support.virtual_time import on_virtual_time
 
 
 class Recorder:

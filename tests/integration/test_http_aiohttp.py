@@ -9,7 +9,7 @@ import pytest
 
 from aiobulkhead import BulkheadFull, Fixed, Outcome, Priority, Reason
 from aiobulkhead.aiohttp import BulkheadMiddleware
-from tests.http_helpers import Outcomes, serve, until
+from tests.support.http_helpers import Outcomes, serve, until
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from httpx_retries import Retry, RetryTransport
 import aiobulkhead.httpx
 from aiobulkhead import is_refusal
 from aiobulkhead.httpx2 import BulkheadTransport
-from tests.conftest import on_virtual_time
-from tests.http_helpers import running
+from tests.support.http_helpers import running
+from tests.support.virtual_time import on_virtual_time
 
 WORDS = ["one ", "two ", "three"]
 MESSAGES = [{"role": "user", "content": "Count."}]

@@ -8,7 +8,7 @@ import pytest
 from redis.asyncio import Redis
 
 from aiobulkhead._fleet.ledger import Account, Report, Terms
-from benchmarks.redis_server import redis_server
+from tests.support.redis_server import redis_server
 
 ALIVE = "aiobulkhead:v1:{limit:x}:alive"
 SHARES = "aiobulkhead:v1:{limit:x}:shares"

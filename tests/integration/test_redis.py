@@ -21,7 +21,7 @@ from redis.asyncio import Redis, RedisCluster
 from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, BulkheadTransport, Fixed, Reason
 from aiobulkhead._fleet.keeper import WARM_HOSTS
 from aiobulkhead.redis import SharedLimit
-from benchmarks.redis_server import redis_cluster, redis_server
+from tests.support.redis_server import redis_cluster, redis_server
 
 LEASE = 1.0  # every period of the protocol scales with it, so the tests run five times as fast
 BEAT = LEASE / 10

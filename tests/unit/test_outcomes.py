@@ -12,8 +12,8 @@ import redis
 import sqlalchemy.exc
 
 from aiobulkhead import Bulkhead, BulkheadFull, Outcome, is_refusal
-from tests.conftest import on_virtual_time
-from tests.core_helpers import Spy, assert_whole, call
+from tests.support.core_helpers import Spy, assert_whole, call
+from tests.support.virtual_time import on_virtual_time
 
 REQUEST = httpx2.Request("GET", "https://api.example.com")
 

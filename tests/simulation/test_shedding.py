@@ -6,9 +6,9 @@ import time
 import pytest
 
 from aiobulkhead import Bulkhead, Decision, Priority, Reason
-from benchmarks import shedding
-from tests.conftest import on_virtual_time
-from tests.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold
+from tests.support import shedding
+from tests.support.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold
+from tests.support.virtual_time import on_virtual_time
 
 LOW, NORMAL, HIGH, CRITICAL = Priority
 

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from aiobulkhead import AIMD, PID, Auto, Bulkhead, Outcome
-from benchmarks import virtual_time
-from tests.core_helpers import end
+from tests.support import virtual_time
+from tests.support.core_helpers import end
 
 SEEDS = range(70)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.http_server import http_server
-from benchmarks.redis_server import redis_server
-from benchmarks.servers import free_port
+from tests.support.http_server import http_server
+from tests.support.redis_server import redis_server
+from tests.support.servers import free_port
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNER = """

@@ -23,9 +23,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome
 from aiobulkhead import opentelemetry as otel
 from aiobulkhead import prometheus as prom
-from tests.conftest import on_virtual_time
+from tests.support.virtual_time import on_virtual_time
 
-DASHBOARD = Path(__file__).parent.parent / "docs" / "grafana-dashboard.json"
+DASHBOARD = Path(__file__).parents[2] / "docs" / "grafana-dashboard.json"
 
 
 class Prometheus:

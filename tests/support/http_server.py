@@ -1,6 +1,6 @@
 """The HTTP server behind the demo, the soak, the crawl and the transport's benchmark.
 
-`python -m benchmarks.http_server PORT [HOSTS]` listens on that many loopback addresses.
+`python -m tests.support.http_server PORT [HOSTS]` listens on that many loopback addresses.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ def address(host: int) -> str:
 
 
 def http_server(port: int, hosts: int = 1) -> AbstractContextManager[Popen[bytes]]:
-    return serving([sys.executable, "-m", "benchmarks.http_server", port, hosts], port)
+    return serving([sys.executable, "-m", "tests.support.http_server", port, hosts], port)
 
 
 class Handler:

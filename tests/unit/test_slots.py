@@ -11,8 +11,8 @@ import anyio
 import pytest
 
 from aiobulkhead import Bulkhead, BulkheadFull, Outcome, Reason
-from tests.conftest import on_virtual_time
-from tests.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold, settle
+from tests.support.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold, settle
+from tests.support.virtual_time import on_virtual_time
 
 WAYS_IN = pytest.mark.parametrize("way", [lambda b: b, Bulkhead.acquire], ids=["bare", "acquire"])
 

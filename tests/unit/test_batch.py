@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 from aiobulkhead import Bulkhead, Decision, Outcome, Priority, Reason
-from benchmarks import batches
-from tests.conftest import on_virtual_time
-from tests.core_helpers import Spy, assert_whole, attempt, end, fixed, hold, settle
+from tests.support import batches
+from tests.support.core_helpers import Spy, assert_whole, attempt, end, fixed, hold, settle
+from tests.support.virtual_time import on_virtual_time
 
 EITHER_ORDER = pytest.mark.parametrize("ordered", [True, False])
 

@@ -18,9 +18,9 @@ import trio
 import uvloop
 
 from aiobulkhead import AIMD, Bulkhead, BulkheadFull, Decision, Outcome, Reason
-from benchmarks import overhead
-from tests.conftest import on_virtual_time
-from tests.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold, settle
+from tests.support import memory
+from tests.support.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold, settle
+from tests.support.virtual_time import on_virtual_time
 
 BAD_LIMITS = [0, -1, 2.0, True, math.nan, "3"]
 BAD_SETTINGS = {
@@ -382,6 +382,6 @@ def test_forked_child_starts_with_every_slot_free():
     assert subprocess.check_output([sys.executable, "-c", FORKING]) == b"admitted\n"
 
 
-@pytest.mark.parametrize("make", [overhead.fresh, overhead.used])
+@pytest.mark.parametrize("make", [memory.fresh, memory.used])
 def test_idle_bulkhead_takes_at_most_8_kb(make):
-    assert 1000 < overhead.bytes_each(make, 1) <= 8000
+    assert 1000 < memory.bytes_each(make, 1) <= 8000

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from aiobulkhead import Auto, Bulkhead, Outcome
-from tests.conftest import on_virtual_time
-from tests.core_helpers import end
+from tests.support.core_helpers import end
+from tests.support.virtual_time import on_virtual_time
 
 
 class Rig:

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from aiobulkhead import AIMD, BulkheadGroup, Decision, Fixed, Outcome, Reason
-from tests.conftest import on_virtual_time
-from tests.core_helpers import Spy, attempt, call, end, fixed, hold, settle
+from tests.support.core_helpers import Spy, attempt, call, end, fixed, hold, settle
+from tests.support.virtual_time import on_virtual_time
 
 
 def test_group_is_a_read_only_mapping_that_creates_members_with_its_defaults():

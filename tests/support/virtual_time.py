@@ -1,6 +1,8 @@
 """Run a coroutine on a clock that jumps to the next timer, so an hour takes a moment."""
 
 import asyncio
+import functools
+import inspect
 import selectors
 from collections.abc import Coroutine
 from contextvars import ContextVar
@@ -42,3 +44,14 @@ def run(main: Coroutine[Any, Any, T], start: float = 100.0) -> T:
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner,
     ):
         return runner.run(main)
+
+
+def on_virtual_time(test):
+    """Run an async test on a clock that skips every wait."""
+    assert inspect.iscoroutinefunction(test)
+
+    @functools.wraps(test)
+    def run_test(*args, **kwargs):
+        run(test(*args, **kwargs))
+
+    return run_test

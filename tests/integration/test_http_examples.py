@@ -2,7 +2,7 @@ import re
 import subprocess
 import sys
 
-from benchmarks.servers import ROOT
+from tests.support.servers import ROOT
 
 
 def run(example, directory):

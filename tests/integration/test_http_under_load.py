@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from aiobulkhead import Bulkhead
-from benchmarks.http_server import address, http_server
-from benchmarks.servers import ROOT, free_port
-from tests.http_helpers import Library, until
+from tests.support.http_helpers import Library, until
+from tests.support.http_server import address, http_server
+from tests.support.servers import ROOT, free_port
 
 HOSTS = 5000
 

@@ -29,8 +29,8 @@ from aiobulkhead import (
     Priority,
     Reason,
 )
-from tests.conftest import on_virtual_time
-from tests.http_helpers import Library, Outcomes, serve, until
+from tests.support.http_helpers import Library, Outcomes, serve, until
+from tests.support.virtual_time import on_virtual_time
 
 URL = "http://host.test/"
 

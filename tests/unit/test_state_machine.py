@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from aiobulkhead import BulkheadFull
-from tests.core_helpers import assert_whole, fixed, settle
+from tests.support.core_helpers import assert_whole, fixed, settle
 
 MAX_WAITING = 4
 INDEX = st.integers(0, 20)

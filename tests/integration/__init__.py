@@ -1,0 +1,1 @@
+"""Real clients, servers and processes, on loopback."""

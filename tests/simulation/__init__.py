@@ -1,0 +1,1 @@
+"""Whole control laws under simulated load, on virtual time."""
