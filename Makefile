@@ -26,6 +26,7 @@ soak: $(VENV)/.ready
 servers:
 	scripts/ensure-redis.sh
 	scripts/ensure-postgres.sh
+	scripts/ensure-prometheus.sh
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
