@@ -1,1 +1,1 @@
-"""Benchmarks. Run all of them with `make bench`, or one with `python -m benchmarks.NAME`."""
+"""`make bench` runs these and updates the docs. `python -m benchmarks.NAME` only prints."""
