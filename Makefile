@@ -1,11 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+# More than there are cores, since many tests wait on a server. 0 runs them in one process.
+WORKERS ?= 4
 RUN = $(VENV)/bin/python
 
-.PHONY: test lint demo bench soak servers
+.PHONY: test unit lint demo bench soak servers
 
 test: $(VENV)/.ready servers
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest -n $(WORKERS) --maxschedchunk 1 $(ARGS)
+
+unit: $(VENV)/.ready
+	$(RUN) -m pytest tests/unit $(ARGS)
 
 lint: $(VENV)/.ready
 	$(RUN) -m ruff check .

@@ -1,4 +1,6 @@
+import fcntl
 import gc
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -9,7 +11,23 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     # Slow tests start first, so that no worker is left with one while the others have finished.
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("alone", "slow")])
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Keep every other test of this checkout waiting while one that is marked `alone` runs."""
+    # A readers-writer lock on two files that are always there. The turnstile keeps a stream of
+    # readers from starving the writer.
+    here = Path(__file__)
+    with here.with_name("__init__.py").open() as turnstile, here.open() as room:
+        fcntl.flock(turnstile, fcntl.LOCK_EX)
+        fcntl.flock(room, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(turnstile, fcntl.LOCK_UN)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(room, fcntl.LOCK_UN)  # closing would not, if the test has forked
 
 
 def pytest_collection_finish():

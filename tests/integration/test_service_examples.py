@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = pytest.mark.slow
 
 
 def table_printed_by(example, directory):
@@ -32,6 +35,7 @@ def test_the_shop_refuses_charges_while_payments_is_slow_and_serves_the_rest(tmp
         assert rows[phase, "/charge"][200] > 0.7 * rows[phase, "/charge"]["sent"]
 
 
+@pytest.mark.alone
 def test_auto_spares_postgres_the_queue_that_the_widest_limit_builds(tmp_path):
     *sweep, (policy, limit, _, latency) = table_printed_by("postgres.py", tmp_path)
     assert [int(row[1]) for row in sweep] == [1, 2, 4, 8, 16, 32, 64]
