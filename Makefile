@@ -4,6 +4,9 @@ VENV ?= .venv
 WORKERS ?= 4
 RUN = $(VENV)/bin/python
 
+# Container images often set this, and then every worker and server compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test unit lint demo bench soak servers
 
 test: $(VENV)/.ready servers
