@@ -19,14 +19,14 @@ wall_clock_error: ContextVar[float] = ContextVar("wall_clock_error", default=0.0
 class _Clock(selectors.SelectSelector):
     """Stands in for the loop's selector: where that would sleep, this moves the time on."""
 
-    def __init__(self, start: float) -> None:
+    def __init__(self, start: float, step: float) -> None:
         super().__init__()
-        self.seconds = start
+        self.seconds, self._step = start, step
 
     def select(self, timeout: float | None = None) -> list[Any]:
         if timeout is None:
             raise RuntimeError("nothing is left that could wake the program")
-        self.seconds += timeout
+        self.seconds += max(timeout, self._step)
         return []
 
     def monotonic(self) -> float:
@@ -36,9 +36,13 @@ class _Clock(selectors.SelectSelector):
         return EPOCH + self.seconds + wall_clock_error.get()
 
 
-def run(main: Coroutine[Any, Any, T], start: float = 100.0) -> T:
-    """Like `asyncio.run`, with `time.monotonic` and `time.time` on virtual time. No real I/O."""
-    clock = _Clock(start)
+def run(main: Coroutine[Any, Any, T], start: float = 100.0, step: float = 0.0) -> T:
+    """Like `asyncio.run`, with `time.monotonic` and `time.time` on virtual time. No real I/O.
+
+    Each turn of the loop takes at least `step`. Without one, code that sleeps for a remainder too
+    small to move the clock never ends.
+    """
+    clock = _Clock(start, step)
     with (
         mock.patch.multiple("time", monotonic=clock.monotonic, time=clock.wall),
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner,
