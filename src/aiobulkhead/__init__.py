@@ -1,19 +1,17 @@
-"""An adaptive concurrency limiter for async Python."""
+"""An adaptive concurrency limiter for Python: asyncio, trio and threads."""
 
 from typing import TYPE_CHECKING
 
 from ._bulkhead import Bulkhead
-from ._errors import BulkheadFull, Reason, is_refusal
+from ._engine.permit import Permit
+from ._engine.quota import Quota
 from ._group import BulkheadGroup
-from ._journal import Adjustment, Stats
-from ._outcome import Outcome
-from ._permit import Permit
 from ._policies.aimd import AIMD
 from ._policies.auto import Auto
 from ._policies.fixed import Fixed
 from ._policies.pid import PID
 from ._policies.protocol import Controller, Decision, Load, Policy
-from ._semaphore import Priority
+from ._types import Adjustment, BulkheadFull, Outcome, Priority, Reason, Stats, is_refusal
 
 if TYPE_CHECKING:
     from .httpx import BulkheadTransport
@@ -45,6 +43,7 @@ __all__ = [
     "Permit",
     "Policy",
     "Priority",
+    "Quota",
     "Reason",
     "Stats",
     "is_refusal",

@@ -9,11 +9,10 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from typing import Any, Generic, Self, TypeVar
 
 from . import _checks
-from ._core import Core
-from ._outcome import Outcome
 from ._retry_after import retry_after_in
-from ._semaphore import Priority
-from ._tasks import cancel_and_wait
+from ._runtime.runtime import Runtime
+from ._runtime.tasks import cancel_and_wait
+from ._types import Outcome, Priority
 
 T = TypeVar("T")
 
@@ -34,7 +33,7 @@ class Batch(Generic[T]):
 
     def __init__(
         self,
-        bulkhead: Core,
+        bulkhead: Runtime,
         fn: Callable[[Any], Awaitable[T]],
         items: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
@@ -60,7 +59,6 @@ class Batch(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._feeder is not None:
             raise RuntimeError("call map() anew for each `async with`")
-        self._bulkhead._bind()
         self._feeder = asyncio.create_task(self._feed(), name="aiobulkhead batch")
         self._feeder.add_done_callback(lambda _: self._progress.set())
         return self
@@ -133,13 +131,13 @@ class Batch(Generic[T]):
 
     def _has_room(self) -> bool:
         bulkhead, results, under_way = self._bulkhead, self._results, len(self._under_way)
-        limit = max(1, bulkhead._tightest()[0])
+        limit = max(1, bulkhead.limiter.limit)
         pulled = len(results) if self._ordered else len(results) + under_way
         consumer_is_behind = results and results[0].done()
         if self._failed or pulled >= limit * (UNDER_WAY if consumer_is_behind else LOOK_AHEAD):
             return False
-        if bulkhead._rehearsal and under_way >= limit:
-            bulkhead._governor.blocked += 1  # nothing else would hold the batch to the limit
+        if not bulkhead.limiter.enforce and under_way >= limit:
+            bulkhead.limiter.note_demand()  # nothing else would hold the batch to the limit
             return False
         return under_way < limit * UNDER_WAY
 
@@ -153,24 +151,44 @@ class Batch(Generic[T]):
     async def _call(self, item: object) -> tuple[T, None] | tuple[None, Exception]:
         bulkhead, retries, backoff = self._bulkhead, self._retries, FIRST_BACKOFF
         while True:
-            permit = await bulkhead._enter(self._priority, None, patient=True)
+            permit = bulkhead.ticket(None, self._priority, None, None, None)
+            permit.patient = True
+            await bulkhead.acquire(permit)
             if self._failed and retries == self._retries:  # its result would never be yielded
                 permit.report(Outcome.IGNORE)
-                bulkhead._leave(permit, None)
+                bulkhead.release(permit, None)
                 raise asyncio.CancelledError
             self._room.set()  # the limit may have grown
             try:
                 result = await self._fn(item)
             except BaseException as exc:
-                bulkhead._leave(permit, exc)
+                bulkhead.release(permit, exc)
                 if not isinstance(exc, Exception):
                     raise
-                if self._closed or not retries or permit._outcome is not Outcome.OVERLOAD:
+                if self._closed or not retries or permit.outcome is not Outcome.OVERLOAD:
                     self._failed = not self._return_exceptions
                     return None, exc
                 pause = (retry_after_in(exc) or 0) + backoff * random.uniform(0.5, 1)
             else:
-                bulkhead._leave(permit, None)
+                bulkhead.release(permit, None)
                 return result, None
             await asyncio.sleep(pause)
             retries, backoff = retries - 1, min(2 * backoff, LONGEST_BACKOFF)
+
+
+class Maps:
+    _runtime: Runtime
+
+    def map(
+        self,
+        fn: Callable[[Any], Awaitable[T]],
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        retries: int = 0,
+        return_exceptions: bool = False,
+        priority: Priority = Priority.NORMAL,
+    ) -> Batch[T]:
+        """Await `fn(item)` for each item, each in a slot. `async with` this, and iterate."""
+        self._runtime.ticket(None, priority, None, None, None)
+        return Batch(self._runtime, fn, items, ordered, retries, return_exceptions, priority)

@@ -1,39 +1,33 @@
-"""Bulkheads by name, and their lifetime."""
+"""Bulkheads by name, with common settings."""
 
-import asyncio
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from operator import attrgetter
+from typing import Any, Self, Unpack
 
-from . import _checks
-from ._adjuster import Adjuster
-from ._bulkhead import Bulkhead
-from ._errors import Reason
-
-# Bulkheads that one clean-up may pass over, so that a group that is all in use stays O(1).
-MOST_SKIPPED = 100
+from . import _checks, _shared
+from ._bulkhead import Bulkhead, BulkheadOptions, runtime_of
+from ._members import Members
 
 
 class BulkheadGroup(Mapping[str, Bulkhead]):
-    """Creates bulkheads on demand. `defaults` are `Bulkhead`'s keyword arguments.
+    """Creates bulkheads on demand, and is a read-only mapping of them by name.
 
-    `async with group` runs the task that ticks its members while their calls hang.
+    `async with group` runs the task that ticks its members while their calls hang. Assigning
+    `enforce`, `max_wait`, `min_limit` or `max_limit` sets it on all members, present and future.
+
+    Args:
+        max_size: The most members of its own making. Beyond it, idle ones are forgotten.
+        **defaults: `Bulkhead`'s keyword arguments, for the members that it creates. Each member
+            has quotas, and a `shared` limit, of its own.
     """
 
-    def __init__(self, *, max_size: int = 10_000, **defaults: Any) -> None:
-        self._max_size = _checks.whole("max_size", max_size)
-        unshared = dict(defaults)
-        shared = unshared.pop("shared", None)
-        Bulkhead("", **unshared)  # bad settings fail here, not at first use
-        if shared is not None and not hasattr(shared, "_attach"):
-            raise TypeError(f"shared must be a SharedLimit, not {shared!r}")
-        self._defaults = defaults
-        self._added: dict[str, Bulkhead] = {}
-        self._created: OrderedDict[str, Bulkhead] = OrderedDict()  # least recently used first
-        self._on_join: list[Callable[[Bulkhead], None]] = []
-        self._adjuster = Adjuster()
-        self._entered = 0
+    def __init__(self, *, max_size: int = 10_000, **defaults: Unpack[BulkheadOptions]) -> None:
+        self._members = Members(_checks.whole("max_size", max_size), dict(defaults))
+        self._assigned: dict[str, Any] = {}  # live settings, which overrule a member's own
+        _shared.check(defaults.get("shared"))
+        # Holds the group's settings, and refuses bad ones now rather than at first use.
+        defaults["shared"] = None
+        self._template = Bulkhead("", **defaults)
 
     # A Mapping would be false when empty, and equal to any other empty group.
     __eq__ = object.__eq__
@@ -43,78 +37,143 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
         return True
 
     def __getitem__(self, name: str) -> Bulkhead:
-        return self._added[name] if name in self._added else self._created[name]
+        if (member := self._members.get(name)) is None:
+            raise KeyError(name)
+        return member
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._added, *self._created])
+        return iter(list(self._members.all()))
 
     def __len__(self) -> int:
-        return len(self._added) + len(self._created)
+        return len(self._members)
+
+    # Snapshots, since another thread may make the group forget a member at any time.
+
+    def items(self) -> ItemsView[str, Bulkhead]:
+        return self._members.all().items()
+
+    def values(self) -> ValuesView[Bulkhead]:
+        return self._members.all().values()
 
     def add(self, bulkhead: Bulkhead) -> Bulkhead:
         """Make `bulkhead` a member for good, and return it."""
         if not isinstance(bulkhead, Bulkhead):
             raise TypeError(f"bulkhead must be a Bulkhead, not {bulkhead!r}")
-        member = self.get(bulkhead.name)
-        if member is None:
-            self._join(bulkhead)
-        elif member is not bulkhead:
-            raise ValueError(f"the group already has another bulkhead named {bulkhead.name!r}")
-        self._added[bulkhead.name] = bulkhead
-        self._created.pop(bulkhead.name, None)
+        with self._members.lock:
+            if self.get(bulkhead.name, bulkhead) is not bulkhead:
+                raise ValueError(f"the group already has another bulkhead named {bulkhead.name!r}")
+            for setting, value in self._assigned.items():
+                _impose(bulkhead, setting, value)
+            self._members.add(bulkhead, for_good=True)
         return bulkhead
 
-    def bulkhead(self, name: str, **options: Any) -> Bulkhead:
+    def bulkhead(self, name: str, **options: Unpack[BulkheadOptions]) -> Bulkhead:
         """The member of that name, made with `options` over the defaults if there is none."""
-        if name in self._created:
-            self._created.move_to_end(name)
-        elif name not in self._added:
-            settings = {**self._defaults, **options}
-            # A cap among the defaults applies to each member by itself.
-            shared = None if "shared" in options else settings.pop("shared", None)
-            bulkhead = Bulkhead(name, **settings)
-            if shared is not None:
-                shared._attach(bulkhead, name)
-            self._trim(room=1)
-            self._created[name] = bulkhead
-            self._join(bulkhead)
-        return self[name]
+        if (member := self._members.use(name)) is not None:
+            return member
+        with self._members.lock:
+            return self._members.use(name) or self._create(name, dict(options))
 
     async def __aenter__(self) -> Self:
-        if asyncio._get_running_loop() is None:
-            raise RuntimeError("a BulkheadGroup needs asyncio; trio is not supported")
-        if not self._adjuster.running:
-            self._entered = 0  # whoever entered in a loop that has closed will never leave
-            self._adjuster.start(self._trim)
-        self._entered += 1
+        self._members.adjuster.enter(self._members.trim)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._entered -= 1
-        if not self._entered:
-            await self._adjuster.stop()
+        await self._members.adjuster.leave()
 
-    def _join(self, bulkhead: Bulkhead) -> None:
-        bulkhead._on_tick += (self._adjuster.watch,)
-        self._adjuster.watch(bulkhead)
-        for callback in self._on_join:
-            callback(bulkhead)
+    @property
+    def enforce(self) -> bool:
+        return self._template.enforce
 
-    def _trim(self, room: int = 0) -> None:
-        skips = min(MOST_SKIPPED, len(self._created))
-        while skips and len(self._created) + room > self._max_size:
-            name = next(iter(self._created))
-            if _must_keep(self._created[name]):
-                self._created.move_to_end(name)
-            # Let go of it: if it lives on, the user still refers to it.
-            elif (survivor := weakref.ref(self._created.pop(name))()) is not None:
-                self._created[name] = survivor
-            else:
-                continue
-            skips -= 1
+    @enforce.setter
+    def enforce(self, enforce: bool) -> None:
+        self._assign("enforce", enforce)
+
+    @property
+    def max_wait(self) -> float | None:
+        return self._template.max_wait
+
+    @max_wait.setter
+    def max_wait(self, max_wait: float | None) -> None:
+        self._assign("max_wait", max_wait)
+
+    @property
+    def min_limit(self) -> int:
+        return self._template.min_limit
+
+    @min_limit.setter
+    def min_limit(self, min_limit: int) -> None:
+        self._assign("min_limit", min_limit)
+
+    @property
+    def max_limit(self) -> int:
+        return self._template.max_limit
+
+    @max_limit.setter
+    def max_limit(self, max_limit: int) -> None:
+        self._assign("max_limit", max_limit)
+
+    def _assign(self, setting: str, value: object) -> None:
+        with self._members.lock:
+            setattr(self._template, setting, value)
+            self._assigned[setting] = self._members.defaults[setting] = value
+            members = self.values()
+        for member in members:
+            _impose(member, setting, self._assigned[setting])
+
+    def _create(self, name: str, options: dict[str, Any]) -> Bulkhead:
+        settings = self._members.defaults | options
+        shared = None if "shared" in options else settings.pop("shared", None)
+        if self._assigned.keys() & {"min_limit", "max_limit"}:
+            settings |= self._bounds_for(settings)
+        bulkhead = Bulkhead(name, **settings)
+        for setting, value in self._assigned.items():
+            _impose(bulkhead, setting, value)
+        if shared is not None:
+            _shared.attach(shared, runtime_of(bulkhead), name)
+        self._members.add(bulkhead, for_good=False)
+        return bulkhead
+
+    def _bounds_for(self, settings: dict[str, Any]) -> dict[str, int]:
+        """A new member's bounds and first limit, given that the group has been assigned a bound."""
+        low, high = (
+            settings.get("min_limit", self.min_limit),
+            settings.get("max_limit", self.max_limit),
+        )
+        low = self._assigned.get("min_limit") or min(
+            _checks.whole("min_limit", low), self.max_limit
+        )
+        high = self._assigned.get("max_limit") or max(_checks.whole("max_limit", high), low)
+        bounds = {"min_limit": low, "max_limit": high}
+        if (initial := settings.get("initial_limit")) is not None:
+            bounds["initial_limit"] = max(low, min(high, _checks.whole("initial_limit", initial)))
+        return bounds
 
 
-def _must_keep(bulkhead: Bulkhead) -> bool:
-    in_use = bulkhead.in_flight or bulkhead.waiting
-    paused = bulkhead._tightest()[1] is Reason.PAUSED
-    return bool(in_use or paused or bulkhead._governor.pinned is not None)
+def _impose(member: Bulkhead, setting: str, value: Any) -> None:
+    """The group's bound takes the member's other one with it, where they would cross."""
+    if setting == "min_limit" and value > member.max_limit:
+        member.max_limit = value
+    if setting == "max_limit" and value < member.min_limit:
+        member.min_limit = value
+    setattr(member, setting, value)
+
+
+# How the adapters reach what is hidden from users.
+
+_members_of: Callable[[BulkheadGroup], Members] = attrgetter("_members")
+
+
+def defaults_of(group: BulkheadGroup) -> dict[str, Any]:
+    """The settings that the user has chosen, at its making or since."""
+    return dict(_members_of(group).defaults)
+
+
+def on_join(group: BulkheadGroup, callback: Callable[[Bulkhead], None]) -> None:
+    """Call back with each bulkhead that becomes a member from now on."""
+    _members_of(group).on_join.append(callback)
+
+
+def keep_ticking(group: BulkheadGroup) -> None:
+    """Tick the members from the running asyncio loop, unless the group has been entered."""
+    _members_of(group).adjuster.keep_ticking()

@@ -2,20 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from enum import StrEnum
 
-from ._errors import causes, is_refusal
 from ._evidence import BODY_PEEK as BODY_PEEK
 from ._evidence import Evidence, evidence_of_exception, evidence_of_response, lower_case
 from ._rules import OVERLOAD_STATUSES, Meaning, meaning_of
-
-
-class Outcome(StrEnum):
-    SUCCESS = "success"
-    FAILURE = "failure"  # it went wrong, with no sign that load is the cause
-    OVERLOAD = "overload"  # a 429, a 503, a timeout
-    IGNORE = "ignore"  # says nothing of the dependency
-
+from ._types import Outcome, causes, is_refusal
 
 _BY_GRAVITY = (Outcome.IGNORE, Outcome.SUCCESS, Outcome.FAILURE, Outcome.OVERLOAD)
 # A model that writes these words has its quotes escaped, and so does not match.

@@ -11,12 +11,10 @@ except ImportError as error:
     raise ImportError("aiobulkhead.aiohttp needs: pip install 'aiobulkhead[aiohttp]'") from error
 
 from . import _checks
-from ._errors import BulkheadFull
 from ._group import BulkheadGroup
 from ._http.gate import Call, Gate
 from ._http.hosts import host_key
-from ._outcome import Outcome
-from ._semaphore import Priority
+from ._types import BulkheadFull, Outcome, Priority
 
 __all__ = ["BulkheadMiddleware"]
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from . import _checks
 from ._bulkhead import Bulkhead
-from ._errors import is_refusal
+from ._engine.permit import Permit
 from ._group import BulkheadGroup
-from ._outcome import Outcome, outcome_of_status
-from ._permit import Permit
-from ._semaphore import Priority
+from ._outcome import outcome_of_status
+from ._types import Outcome, Priority, is_refusal
 
 __all__ = ["BulkheadMiddleware"]
 

@@ -2,8 +2,8 @@
 
 import httpx
 
-from ._errors import BulkheadFull
 from ._http.transport import Body, Transport
+from ._types import BulkheadFull
 
 __all__ = ["BulkheadTransport"]
 

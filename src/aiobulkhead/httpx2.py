@@ -5,8 +5,8 @@ try:
 except ImportError as error:
     raise ImportError("aiobulkhead.httpx2 needs: pip install 'aiobulkhead[httpx2]'") from error
 
-from ._errors import BulkheadFull
 from ._http.transport import Body, Transport
+from ._types import BulkheadFull
 
 __all__ = ["BulkheadTransport"]
 

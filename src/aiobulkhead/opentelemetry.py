@@ -13,9 +13,8 @@ except ImportError as error:
 
 from . import _metrics
 from ._bulkhead import Bulkhead
-from ._errors import Reason
 from ._group import BulkheadGroup
-from ._outcome import Outcome
+from ._types import Outcome, Reason
 
 __all__ = ["instrument"]
 

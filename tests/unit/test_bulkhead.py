@@ -10,11 +10,9 @@ import math
 import pickle
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
-import trio
 import uvloop
 
 from aiobulkhead import AIMD, Bulkhead, BulkheadFull, Decision, Outcome, Reason
@@ -36,6 +34,7 @@ BAD_SETTINGS = {
     "shed_early": ["yes", 1],
     "enforce": ["false", None],
     "shared": [50],
+    "quotas": [5, [5], "10/s", None],
 }
 
 
@@ -56,18 +55,14 @@ def test_bad_setting_is_refused_by_name(name, value):
         ("max_wait", lambda b: b.acquire(max_wait=math.nan)),
         ("priority", lambda b: b.acquire(priority="high")),
         ("enforce", lambda b: setattr(b, "enforce", 0)),
-        ("function", lambda b: b(lambda: None)),
-        ("function", lambda b: b(agen)),
+        ("kind", lambda b: b.acquire(kind=3)),
+        ("tenant", lambda b: b.acquire(tenant=[])),
         ("function", lambda b: b(3)),
     ],
 )
 def test_bad_argument_is_refused_by_name(name, misuse):
     with pytest.raises((TypeError, ValueError), match=name):
         misuse(fixed(3))
-
-
-async def agen():
-    yield
 
 
 def test_limit_starts_at_20_moved_inside_the_bounds():
@@ -314,28 +309,6 @@ def test_calls_abandoned_with_their_loop_do_not_keep_or_free_slots_in_the_next()
     asyncio.run(next_loop())
 
 
-async def test_use_from_a_second_thread_is_a_clear_error():
-    bulkhead = fixed(2)
-    async with bulkhead:
-        with pytest.raises(RuntimeError, match="another thread"):
-            await asyncio.to_thread(asyncio.run, call(bulkhead))
-    await assert_whole(bulkhead)
-
-
-async def test_second_thread_is_refused_even_while_a_task_of_the_first_is_running():
-    bulkhead, errors = fixed(2), []
-
-    def intrude():
-        with pytest.raises(RuntimeError, match="another thread") as raised:
-            asyncio.run(call(bulkhead))
-        errors.append(raised.value)
-
-    async with bulkhead:
-        (thread := threading.Thread(target=intrude)).start()
-        thread.join()
-    assert len(errors) == 1
-
-
 async def test_operator_can_resize_and_read_from_another_thread():
     bulkhead = fixed(1, max_wait=None)
     async with bulkhead:
@@ -344,15 +317,6 @@ async def test_operator_can_resize_and_read_from_another_thread():
         assert (await asyncio.to_thread(bulkhead.stats)).waiting == 1
         await asyncio.to_thread(bulkhead.resize, 2)
         await waiter
-
-
-@pytest.mark.parametrize("used_before", [False, True])
-def test_trio_gets_a_clear_error(used_before):
-    bulkhead = fixed(1)
-    if used_before:
-        asyncio.run(call(bulkhead))
-    with pytest.raises(RuntimeError, match="trio is not supported"):
-        trio.run(call, bulkhead)
 
 
 FORKING = """

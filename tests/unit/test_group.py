@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import anyio
 import pytest
-import trio
 
-from aiobulkhead import AIMD, BulkheadGroup, Decision, Fixed, Outcome, Reason
+from aiobulkhead import AIMD, BulkheadGroup, Decision, Fixed, Outcome
+from aiobulkhead._bulkhead import runtime_of
+from aiobulkhead._engine.constraint import Constraint
 from tests.support.core_helpers import Spy, attempt, call, end, fixed, hold, settle
 from tests.support.virtual_time import on_virtual_time
 
@@ -56,11 +57,9 @@ async def test_full_group_forgets_the_idle_member_least_recently_used():
     assert sorted(group) == ["a", "c", "d"]
 
 
-class Pause:
-    reason = Reason.PAUSED
-
-    def slots(self, now):
-        return 0
+class Pause(Constraint):
+    def pending(self, now):
+        return True
 
 
 async def test_group_never_forgets_a_member_that_matters():
@@ -68,7 +67,7 @@ async def test_group_never_forgets_a_member_that_matters():
     group.add(fixed(1, "added"))
     referenced = group.bulkhead("referenced")
     group.bulkhead("pinned").pin(3)
-    group.bulkhead("paused")._add_ceiling(Pause())
+    runtime_of(group.bulkhead("paused")).limiter.add_constraint(Pause())
     await group.bulkhead("in use").__aenter__()
     for number in range(50):
         group.bulkhead(str(number))
@@ -199,8 +198,3 @@ def test_group_serves_successive_event_loops_even_if_the_last_never_left_it(left
 
     use()
     use()
-
-
-def test_group_under_trio_gets_a_clear_error():
-    with pytest.raises(RuntimeError, match="trio is not supported"):
-        trio.run(BulkheadGroup().__aenter__)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from .._bulkhead import Bulkhead
-from .._errors import Reason
+from .._types import Reason
 from .ledger import Report
 
 

@@ -12,12 +12,12 @@ from typing import Any
 from .. import _checks
 from .._adjuster import PERIOD
 from .._bulkhead import Bulkhead
-from .._errors import Reason
+from .._engine.permit import Permit
 from .._group import BulkheadGroup
 from .._journal import logger
-from .._outcome import Outcome, outcome_of_status
-from .._permit import Permit
+from .._outcome import outcome_of_status
 from .._retry_after import retry_after
+from .._types import Outcome, Reason
 from .hosts import AS_THE_REQUEST_SAYS, HostGroup, host_defaults
 from .pause import pause
 from .total import Total

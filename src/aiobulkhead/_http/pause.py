@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from .._bulkhead import Bulkhead
-from .._errors import Reason
+from .._types import Reason
 
 # After the pause one request goes out, and the number doubles at this interval in seconds.
 # Shorter, and a host that is still refusing cannot say so before the crowd arrives.

@@ -8,10 +8,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from .._errors import BulkheadFull
 from .._group import BulkheadGroup
-from .._outcome import Outcome
-from .._semaphore import Priority
+from .._types import BulkheadFull, Outcome, Priority
 from . import pools
 from .gate import Gate
 from .hosts import host_key

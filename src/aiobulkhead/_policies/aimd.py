@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from .. import _checks
-from .._outcome import Outcome
+from .._types import Outcome
 from .._window import Window, quantile
 from .protocol import Controller, Decision, Load
+
+LARGEST_WINDOW = 1_000_000  # calls: 9 MB for each bulkhead, and sorted at each tick
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,8 @@ class AIMD:
     increase: int = 1
 
     def __post_init__(self) -> None:
-        _checks.whole("window", self.window)
+        if _checks.whole("window", self.window) > LARGEST_WINDOW:
+            raise ValueError(f"window must be at most {LARGEST_WINDOW}, not {self.window!r}")
         _checks.whole("min_samples", self.min_samples)
         _checks.whole("increase", self.increase)
         _checks.number("cooldown", self.cooldown)

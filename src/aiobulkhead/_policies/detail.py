@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from .._outcome import Outcome
+from .._types import Outcome
 from .protocol import Controller, Load
 
 
@@ -13,6 +13,7 @@ class Call(Protocol):
 
     kind: str | None  # comes from outside: whoever keeps figures by kind bounds them
     began: float
+    concurrency: int  # calls in flight when it was admitted, itself included
     latency: float | None  # None until the answer, or a stream's first chunk, has come
     sent: int | None  # bytes in the request, where an adapter knows
     received: int | None  # bytes in the response, likewise

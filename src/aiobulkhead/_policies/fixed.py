@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._outcome import Outcome
+from .._types import Outcome
 from .protocol import Controller, Load
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from .. import _checks
-from .._outcome import Outcome
+from .._types import Outcome
 from .protocol import Controller, Decision, Load
 
 # A round lasts this many hold times. Shorter judges a change before it has taken effect.

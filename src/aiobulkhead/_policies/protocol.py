@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from .._outcome import Outcome
+from .._types import Outcome
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ... import _checks
-from ..._outcome import Outcome
+from ..._types import Outcome
 from ..protocol import Controller, Decision, Load
 from .gauges import Gauges
 from .pushback import Pushback

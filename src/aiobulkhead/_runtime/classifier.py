@@ -2,12 +2,14 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import Callable, Collection
 
-from . import _checks
-from ._journal import logger
-from ._outcome import Outcome, outcome_of_exception
-from ._window import Window, quantile
+from .. import _checks
+from .._journal import logger
+from .._outcome import outcome_of_exception
+from .._types import Outcome
+from .._window import Window, quantile
 
 Classify = Callable[[Exception], Outcome | None]
 ExceptionTypes = type[BaseException] | Collection[type[BaseException]]
@@ -35,7 +37,8 @@ class Classifier:
 
     def outcome(self, exc: BaseException, latency: float) -> Outcome:
         """Never raises: the caller's own exception is the one that must get out."""
-        if isinstance(exc, asyncio.CancelledError):
+        trio = sys.modules.get("trio")
+        if isinstance(exc, asyncio.CancelledError) or (trio and isinstance(exc, trio.Cancelled)):
             return self._of_cancellation(latency)
         if self._classify is not None and isinstance(exc, Exception):
             try:

@@ -1,0 +1,115 @@
+"""One call: as its caller holds it, and as the engine keeps it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from math import inf
+from types import MappingProxyType
+from typing import Any, Final, Protocol
+
+from .._types import BulkheadFull, Outcome, Priority
+
+Cost = float | Mapping[str, float]
+
+NORMAL: Final = Priority.NORMAL  # a global is quicker to look up than an enum's member
+FREE: Final[Mapping[str, float]] = MappingProxyType({})
+
+# A ticket's states. HANDED: it has been given a slot, and its waiter has yet to wake.
+NEW, WAITING, HANDED, RUNNING, ENDED = range(5)
+
+
+class Permit(ABC):
+    """What `async with bulkhead as permit` and `with bulkhead as permit` give."""
+
+    @abstractmethod
+    def report(self, outcome: Outcome) -> None:
+        """Say how the call went. The first report also stops the latency clock."""
+
+    @abstractmethod
+    def charge(self, cost: Cost) -> None:
+        """Replace the call's `cost` with the true one: a number, or a mapping by unit.
+
+        The quotas get back what was overestimated, and later calls wait for what was not.
+        """
+
+
+class Waiter(Protocol):
+    """A task or a thread that waits for its ticket."""
+
+    def wake(self) -> bool:
+        """Have it look at its ticket again. Never blocks. False if it can never run."""
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def time(self) -> float: ...
+
+
+class Issuer(Protocol):
+    """What a ticket needs of its limiter."""
+
+    @property
+    def clock(self) -> Clock: ...
+
+    def charge(self, ticket: Ticket, cost: Cost) -> None: ...
+
+
+class Ticket(Permit):
+    """A call from its arrival to its end. What most calls leave alone has its default here."""
+
+    cost = FREE
+    patient = False  # exempt from max_waiting, and never displaced
+    began = 0.0
+    concurrency = 0  # calls in flight when it was admitted, itself included
+    on_hold = False  # it has its slot but waits for something else, so the policy must not see it
+    sent: int | None = None
+    received: int | None = None
+    streamed = False
+    claim: Any = None  # whatever its own constraint knows of it
+
+    # While it waits.
+    waiter: Waiter | None = None
+    arrived = 0.0
+    alarm = inf  # when its waiter should look again, though nobody has woken it
+    refusal: BulkheadFull | None = None
+
+    # For the runtime.
+    loop: Any = None  # the asyncio loop whose closing would abandon it
+    owner = 0  # identifies its task or thread, without keeping that alive
+
+    def __init__(
+        self,
+        issuer: Issuer,
+        max_wait: float | None,
+        priority: int = NORMAL,
+        kind: str | None = None,
+        tenant: Hashable = None,
+    ) -> None:
+        self._issuer = issuer
+        self.max_wait = max_wait
+        self.priority = priority
+        self.kind = kind
+        self.tenant = tenant
+        self.constraint: Any = None  # a Constraint on this call alone
+        self.state = NEW
+        self.latency: float | None = None
+        self.outcome: Outcome | None = None
+
+    def report(self, outcome: Outcome) -> None:
+        if not isinstance(outcome, Outcome):
+            raise TypeError(f"outcome must be an Outcome, not {outcome!r}")
+        self.stop_clock()
+        self.outcome = outcome
+
+    def charge(self, cost: Cost) -> None:
+        self._issuer.charge(self, cost)
+
+    def stop_clock(self) -> None:
+        if self.latency is None:
+            self.latency = self._issuer.clock.monotonic() - self.began
+
+    def restart_clock(self) -> None:
+        """After a wait for something else: waiting is never latency."""
+        self.began, self.on_hold = self._issuer.clock.monotonic(), False

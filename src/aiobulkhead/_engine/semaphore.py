@@ -1,0 +1,178 @@
+"""A resizable semaphore: whether a call may go, and which waiter goes next."""
+
+from collections.abc import Mapping
+from math import inf
+from operator import attrgetter
+from weakref import proxy
+
+from .._types import Reason
+from .constraint import Constraint
+from .holders import Holders
+from .permit import NORMAL, Ticket
+from .queue import WaitQueue
+from .reserves import FairShare, Headroom, cannot_wait
+
+HOLD_MEMORY = 50  # calls over which the mean hold time is taken
+ALARM_SLACK = 1e-4  # seconds by which an alarm must move up to be worth a wake-up
+
+Obstacle = tuple[Constraint, float]  # what is in the way, and the seconds until it is asked again
+NO_SLOT: Obstacle = Constraint(), inf
+KIND_FULL: Obstacle = Constraint(), inf
+
+
+class Semaphore:
+    """Slots, the constraints on them, and the queue for them. To resize it, assign `size`."""
+
+    def __init__(self) -> None:
+        self.size = self.in_flight = self._holds = 0
+        self.mean_hold = 0.0
+        self.kinds, self.tenants = Holders(), Holders()
+        self.kind_limits: Mapping[str | None, int] = {}
+        self.queue = WaitQueue()
+        self.stalled_on = NO_SLOT  # what stopped the last waiter who was offered a slot
+        self.constraints: tuple[Constraint, ...] = ()
+        self._caps: tuple[Constraint, ...] = ()
+        self._headroom: Headroom | None = None
+        self._fair_share: FairShare | None = None
+
+    def obstacle(self, ticket: Ticket, now: float) -> Obstacle | None:
+        """What stops the call, other waiters aside. What stops it alone is looked at first."""
+        if self.kind_limits and self.kind_is_full(ticket.kind):
+            return KIND_FULL
+        if (own := ticket.constraint) is not None and (delay := own.delay(ticket, self, now)):
+            return own, delay
+        if self.in_flight >= self.size:
+            return NO_SLOT
+        for constraint in self.constraints:
+            if delay := constraint.delay(ticket, self, now):
+                return constraint, delay
+        return None
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        if ticket.priority is not NORMAL and self._headroom is None:
+            self._keep_headroom(ticket)
+        self.in_flight += 1
+        if ticket.kind is not None:
+            self.kinds.add(ticket.kind)
+        if ticket.tenant is not None:
+            self.tenants.add(ticket.tenant)
+        if ticket.constraint is not None:
+            ticket.constraint.admitted(ticket, now)
+        for constraint in self.constraints:
+            constraint.admitted(ticket, now)
+
+    def give_back(self, ticket: Ticket, now: float, held: float | None) -> None:
+        """`held` is None for a call that says nothing of how long calls take."""
+        self.in_flight -= 1
+        if held is not None:
+            if self._holds < HOLD_MEMORY:
+                self._holds += 1
+            self.mean_hold += (held - self.mean_hold) / self._holds
+        if ticket.kind is not None:
+            self.kinds.remove(ticket.kind)
+        if ticket.tenant is not None:
+            self.tenants.remove(ticket.tenant)
+        if ticket.constraint is not None:
+            ticket.constraint.released(ticket, now)
+        for constraint in self.constraints:
+            constraint.released(ticket, now)
+
+    # The queue.
+
+    def push(self, ticket: Ticket) -> None:
+        self.queue.push(ticket)
+        for constraint in self.constraints_on(ticket):
+            constraint.queued(ticket, +1)
+
+    def remove(self, ticket: Ticket, served: bool = False) -> None:
+        self.queue.remove(ticket, served)
+        for constraint in self.constraints_on(ticket):
+            constraint.queued(ticket, -1)
+
+    def next_waiter(self, now: float, awake: Ticket | None) -> tuple[Ticket, bool] | None:
+        """The waiter who may go now (True), or one who can never run (False), or None.
+
+        A waiter who must wait for a time to come gets an alarm for it, and so keeps the time for
+        those behind. `awake` is one who will see the alarm without being woken.
+        """
+        for ticket in self.queue.heads(self):
+            if (obstacle := self.obstacle(ticket, now)) is None:
+                return ticket, True
+            constraint, delay = self.stalled_on = obstacle
+            self.queue.keep_turn(ticket, constraint.reason is Reason.QUOTA)
+            if now + delay < ticket.alarm - ALARM_SLACK:
+                ticket.alarm = now + delay
+                if ticket is not awake and ticket.waiter and not ticket.waiter.wake():
+                    return ticket, False
+            if obstacle is not KIND_FULL and constraint is not ticket.constraint:
+                break
+        return None
+
+    # Constraints.
+
+    def constraints_on(self, ticket: Ticket) -> tuple[Constraint, ...]:
+        own = ticket.constraint
+        return self.constraints if own is None else (own, *self.constraints)
+
+    def add(self, constraint: Constraint) -> None:
+        self._set_constraints((*self.constraints, constraint))
+
+    def drop_expired(self, now: float) -> None:
+        self._set_constraints(tuple(c for c in self.constraints if not c.expired(now)))
+
+    def kind_is_full(self, kind: str | None) -> bool:
+        limit = self.kind_limits.get(kind)
+        return limit is not None and self.kinds.held(kind, self.in_flight) >= limit
+
+    def capacity(self, now: float) -> int:
+        return self.tightest(now)[0] if self._caps else self.size
+
+    def tightest(self, now: float) -> tuple[int, Reason]:
+        """The limit in force, and what to tell a caller whom it stops. Needs no lock."""
+        limit = self.size
+        reason = Reason.FULL if limit else Reason.CLOSED
+        for constraint in self._caps:
+            if (cap := constraint.cap(now)) is not None and cap < limit:
+                limit, reason = cap, constraint.reason
+        return limit, reason
+
+    def note_blocked(self, ticket: Ticket, now: float) -> None:
+        if self._headroom is None:
+            self._keep_headroom(ticket)
+        for constraint in self.constraints_on(ticket):
+            constraint.blocked(ticket, now)
+
+    def note_no_room(self, ticket: Ticket, now: float) -> None:
+        """A call was refused. If others hold far more than it does, keep room for its like."""
+        if not cannot_wait(ticket, self):
+            return
+        for holders, attribute in (self.tenants, "tenant"), (self.kinds, "kind"):
+            current = self._fair_share
+            if current is not None and current.holders is holders:
+                return
+            # Tenants come before kinds, or a tenant could gain by sending many kinds.
+            reserve = FairShare(proxy(self), holders, attrgetter(attribute))
+            if reserve.serves(ticket, now):
+                self._fair_share = reserve
+                self._set_constraints((*(c for c in self.constraints if c is not current), reserve))
+                return
+
+    def reset(self) -> None:
+        """Forget every holder and waiter, without reading what may be half changed."""
+        self.in_flight, self.kinds, self.tenants, self.queue = 0, Holders(), Holders(), WaitQueue()
+        self._set_constraints(tuple(c for c in self.constraints if c is not self._fair_share))
+        for constraint in self.constraints:
+            constraint.forked()
+
+    def _keep_headroom(self, ticket: Ticket) -> None:
+        if ticket.priority < NORMAL or (ticket.priority > NORMAL and cannot_wait(ticket, self)):
+            self._headroom = Headroom(proxy(self))
+            self.add(self._headroom)
+
+    def _set_constraints(self, constraints: tuple[Constraint, ...]) -> None:
+        self.constraints = constraints
+        self._caps = tuple(c for c in constraints if type(c).cap is not Constraint.cap)
+        if self._headroom not in constraints:
+            self._headroom = None
+        if self._fair_share not in constraints:
+            self._fair_share = None

@@ -1,0 +1,139 @@
+"""Matching the end of a bare `with bulkhead:` to its start, since `__exit__` gets no token.
+
+A `with` statement enters and leaves from one frame. An exit stack or a wrapper does not, and then
+the match can be a guess. A guess still frees exactly one slot, but records no sample.
+"""
+
+import dis
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from threading import RLock
+from types import FrameType
+
+from .._engine.permit import RUNNING, Ticket
+from .._types import Outcome
+
+MOST_RECENT = 32  # blocks left out of the index, which is the most work that one call can find
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self.recent: dict[FrameType, Ticket] = {}  # most blocks end while still here, with no lock
+        self._index: _Index | None = None
+        self._lock = RLock()
+
+    def open(self, frame: FrameType, ticket: Ticket) -> None:
+        if frame in self.recent or len(self.recent) >= MOST_RECENT:
+            with self._lock:
+                self._indexed()
+        self.recent[frame] = ticket
+
+    def find(
+        self, frame: FrameType, owner: Callable[[], int], exc: BaseException | None
+    ) -> Ticket | None:
+        """Take out the block that is ending, which is not among the recent ones."""
+        with self._lock:
+            index = self._indexed()
+            ticket = index.take(frame, owner, exc)
+            if not (index.by_frame or index.orphans):
+                self._index = None
+            return ticket
+
+    def retire_abandoned(self) -> None:
+        """Some calls have been ended for them. If their blocks ever end, that must free nothing."""
+        with self._lock:
+            self._indexed().retire_abandoned()
+
+    def forked(self) -> None:
+        self._lock = RLock()
+        self.retire_abandoned()
+
+    def _indexed(self) -> "_Index":
+        index = self._index = self._index or _Index()
+        for frame in list(self.recent.copy()):
+            if (ticket := self.recent.pop(frame, None)) is not None:
+                index.add(frame, ticket)
+        return index
+
+
+class _Index:
+    """A block is *loose* once the frame that entered it has returned: no `with` will end it."""
+
+    def __init__(self) -> None:
+        self.by_frame: dict[FrameType, list[Ticket]] = {}
+        self.orphans = 0  # loose blocks that were abandoned
+        self._open: OrderedDict[Ticket, FrameType] = OrderedDict()  # oldest first
+        self._loose: OrderedDict[Ticket, None] = OrderedDict()
+        self._loose_by_owner: dict[int, OrderedDict[Ticket, None]] = {}
+        # After a guess, those that are left may be the wrong ones. None stands for every owner.
+        self._doubted: set[int | None] = set()
+
+    def add(self, frame: FrameType, ticket: Ticket) -> None:
+        self.by_frame.setdefault(frame, []).append(ticket)
+        self._open[ticket] = frame
+        if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+            self._loose[ticket] = None
+            self._loose_by_owner.setdefault(ticket.owner, OrderedDict())[ticket] = None
+
+    def take(
+        self, frame: FrameType, get_owner: Callable[[], int], exc: BaseException | None
+    ) -> Ticket | None:
+        if frame in self.by_frame:
+            return self._remove(self.by_frame[frame][-1], frame)
+        if self.orphans and _is_collection(exc):
+            self.orphans -= 1
+            return None
+        if not self._open:
+            return None
+        doubt: int | None = None
+        if own := self._loose_by_owner.get(owner := get_owner()):
+            ticket, sure, doubt = next(reversed(own)), len(own) == 1, owner
+        elif len(self._loose) == 1 and None not in self._doubted:
+            ticket, sure = next(iter(self._loose)), True
+        elif not self._loose and (callers := self._on_the_stack(frame)):
+            ticket, sure = callers[-1], len(callers) == 1
+        else:
+            # Its own exit will guess in turn. Taking the oldest brings that to an end.
+            ticket, sure = next(iter(self._open)), len(self._open) == 1
+        if not sure or doubt in self._doubted:
+            self._doubted.add(doubt)
+            ticket.outcome = Outcome.IGNORE
+        return self._remove(ticket, self._open[ticket])
+
+    def retire_abandoned(self) -> None:
+        for ticket, frame in list(self._open.items()):
+            if ticket.state != RUNNING:
+                if ticket in self._loose:
+                    self.orphans += 1
+                    self._remove(ticket, frame)
+                else:
+                    del self._open[ticket]  # only its own frame can find it now
+
+    def _on_the_stack(self, frame: FrameType | None) -> list[Ticket]:
+        """Blocks entered by hand in a function that has since called the exit stack."""
+        while frame is not None and frame not in self.by_frame:
+            frame = frame.f_back
+        tickets = self.by_frame[frame] if frame is not None else []
+        return [ticket for ticket in tickets if ticket in self._open]
+
+    def _remove(self, ticket: Ticket, frame: FrameType) -> Ticket:
+        self.by_frame[frame].remove(ticket)
+        if not self.by_frame[frame]:
+            del self.by_frame[frame]
+        self._open.pop(ticket, None)
+        if ticket in self._loose:
+            del self._loose[ticket], self._loose_by_owner[ticket.owner][ticket]
+            if not self._loose_by_owner[ticket.owner]:
+                del self._loose_by_owner[ticket.owner]
+                self._doubted.discard(ticket.owner)
+        if not self._open:
+            self._doubted.clear()
+        return ticket
+
+
+def _is_collection(exc: BaseException | None) -> bool:
+    """Whether a coroutine is being closed, which happens to no task that can still run."""
+    if not isinstance(exc, GeneratorExit) or exc.__traceback__ is None:
+        return False
+    return bool(exc.__traceback__.tb_frame.f_code.co_flags & inspect.CO_COROUTINE)

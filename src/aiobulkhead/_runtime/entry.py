@@ -1,0 +1,39 @@
+"""What `acquire()` returns: a block that knows its own ticket."""
+
+from types import TracebackType
+
+from .._engine.permit import NEW, Permit, Ticket
+from .runtime import Runtime
+
+REUSED = "call acquire() anew for each `with` or `async with`"
+
+
+class Entry:
+    __slots__ = ("_runtime", "ticket")
+
+    def __init__(self, runtime: Runtime, ticket: Ticket) -> None:
+        self._runtime, self.ticket = runtime, ticket
+
+    async def __aenter__(self) -> Permit:
+        ticket = self.ticket
+        if ticket.state != NEW:
+            raise RuntimeError(REUSED)
+        if not self._runtime.try_acquire(ticket):
+            await self._runtime.wait(ticket)
+        return ticket
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
+    ) -> None:
+        self._runtime.release(self.ticket, exc)
+
+    def __enter__(self) -> Permit:
+        if self.ticket.state != NEW:
+            raise RuntimeError(REUSED)
+        self._runtime.acquire_blocking(self.ticket)
+        return self.ticket
+
+    def __exit__(
+        self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
+    ) -> None:
+        self._runtime.release(self.ticket, exc)

@@ -1,0 +1,136 @@
+"""Sleeping until woken, as an asyncio task, a trio task or a thread.
+
+Each is used as `reset()`, look at the state, `sleep()`. A `wake()` from any thread after the reset
+ends the sleep, so none is lost. `sleep` returns whether the time ran out.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+current_task: Callable[[Any], Any]
+if sys.version_info >= (3, 12):
+    current_task = asyncio.current_task
+else:  # where current_task is this look-up, wrapped in a Python function that costs five times more
+    current_task = vars(asyncio.tasks)["_current_tasks"].get
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def trio_task() -> object | None:
+    if (trio := sys.modules.get("trio")) is not None:
+        with suppress(RuntimeError):
+            return trio.lowlevel.current_task()  # type: ignore[no-any-return]
+    return None
+
+
+def current_owner() -> int:
+    """Identifies the running task, or else the thread, without keeping it alive."""
+    task = trio_task() or ((loop := running_loop()) and current_task(loop))
+    return id(task) if task else threading.get_ident()
+
+
+class AsyncioWaiter:
+    __slots__ = ("_thread", "future", "loop")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self._thread = loop, threading.get_ident()
+        self.reset()
+
+    def reset(self) -> None:
+        self.future: asyncio.Future[bool] = self.loop.create_future()
+
+    def wake(self) -> bool:
+        # Inside a task the loop is awake. A signal handler, on the same thread, must wake it.
+        if self._thread == threading.get_ident() and current_task(self.loop) is not None:
+            self._end(False)
+            return True
+        try:
+            self.loop.call_soon_threadsafe(self._end, False)
+        except RuntimeError:  # the loop is closed
+            return False
+        return True
+
+    async def sleep(self, seconds: float | None) -> bool:
+        if seconds is None:
+            return await self.future
+        timer = self.loop.call_later(seconds, self._end, True)
+        try:
+            return await self.future
+        finally:
+            timer.cancel()
+
+    async def checkpoint(self) -> None:
+        await asyncio.sleep(0)
+
+    def _end(self, timed_out: bool) -> None:
+        if not self.future.done():
+            self.future.set_result(timed_out)
+
+
+class TrioWaiter:
+    __slots__ = ("_event", "_token", "_trio")
+
+    def __init__(self) -> None:
+        self._trio = sys.modules["trio"]
+        self._token = self._trio.lowlevel.current_trio_token()
+        self.reset()
+
+    def reset(self) -> None:
+        self._event = self._trio.Event()
+
+    def wake(self) -> bool:
+        try:
+            self._token.run_sync_soon(self._event.set)
+        except self._trio.RunFinishedError:
+            return False
+        return True
+
+    async def sleep(self, seconds: float | None) -> bool:
+        with self._trio.move_on_after(inf if seconds is None else seconds):
+            await self._event.wait()
+            return False
+        return True
+
+    async def checkpoint(self) -> None:
+        await self._trio.lowlevel.checkpoint()
+
+
+class ThreadWaiter:
+    """A bare lock, since an Event would deadlock if a finalizer set it inside its own wait."""
+
+    __slots__ = ("_asleep",)
+
+    def __init__(self) -> None:
+        self._asleep = threading.Lock()
+        self.reset()
+
+    def reset(self) -> None:
+        self._asleep.acquire(blocking=False)
+
+    def wake(self) -> bool:
+        with suppress(RuntimeError):  # it has been woken already
+            self._asleep.release()
+        return True
+
+    def sleep(self, seconds: float | None) -> bool:
+        timeout = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
+        return not self._asleep.acquire(timeout=timeout)
+
+
+TaskWaiter = AsyncioWaiter | TrioWaiter
+
+
+def task_waiter() -> TaskWaiter:
+    if trio_task() is not None:
+        return TrioWaiter()
+    return AsyncioWaiter(asyncio.get_running_loop())

@@ -1,0 +1,23 @@
+"""What a bulkhead knows of `aiobulkhead.redis.SharedLimit`, which it cannot import."""
+
+from abc import ABC, abstractmethod
+from operator import methodcaller
+
+from ._runtime.runtime import Runtime
+
+
+class Shared(ABC):
+    """Limits that several processes share."""
+
+    @abstractmethod
+    def _attach(self, runtime: Runtime, key: str | None) -> None:
+        """Put constraints on a bulkhead. Each `key` has limits of its own."""
+
+
+def check(shared: object) -> None:
+    if not isinstance(shared, Shared | None):
+        raise TypeError(f"shared must be a SharedLimit, not {shared!r}")
+
+
+def attach(shared: Shared, runtime: Runtime, key: str | None) -> None:
+    methodcaller("_attach", runtime, key)(shared)  # hidden from users, not from the bulkhead
