@@ -1,11 +1,15 @@
 """What an error or a response shows, read by shape so that no client has to be imported."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 BODY_PEEK = 4096  # bytes of a body or a message that are looked at
+BYTES_PER_TOKEN = 4  # the providers' own rule of thumb
+TOKENS_PER_IMAGE = 1000  # roughly, and far fewer than its bytes suggest
+_BASE64_DATA = re.compile(rb'(?:;base64,|"data"\s*:\s*")[A-Za-z0-9+/=]{1000,}')
 
 
 @dataclass(slots=True)
@@ -22,6 +26,12 @@ class Evidence:
 
     def says(self, *phrases: str) -> bool:
         return any(phrase in self.text for phrase in phrases)
+
+
+def estimate_tokens(body: bytes) -> float:
+    """The size of the prompt in a request to a language model."""
+    text, images = _BASE64_DATA.subn(b"", body)
+    return len(text) / BYTES_PER_TOKEN + images * TOKENS_PER_IMAGE
 
 
 def lower_case(headers: Mapping[str, str]) -> dict[str, str]:

@@ -12,9 +12,11 @@ LONGEST_PAUSE = 300.0  # seconds; a server's mistake must not close a host for a
 SECONDARY_LIMIT_PAUSE = 60.0  # what GitHub asks for when it names no time
 
 
-def retry_after(headers: Mapping[str, str], body: bytes = b"") -> float | None:
+def retry_after(
+    headers: Mapping[str, str], body: bytes = b"", longest: float = LONGEST_PAUSE
+) -> float | None:
     """The seconds that a refusal asks for, capped; None if absent, past or nonsense."""
-    return _capped(_asked(evidence_of_response(0, headers, body)))
+    return _capped(_asked(evidence_of_response(0, headers, body)), longest)
 
 
 def retry_after_in(exc: BaseException) -> float | None:
@@ -25,7 +27,7 @@ def retry_after_in(exc: BaseException) -> float | None:
         else:
             evidence = evidence_of_exception(cause)
             seconds = _first_wait(_asked(evidence), _until_window_ends(evidence.headers))
-        if wait := _capped(seconds):
+        if wait := _capped(seconds, LONGEST_PAUSE):
             return wait
     return None
 
@@ -75,5 +77,5 @@ def _first_wait(*candidates: float) -> float:
     return next((seconds for seconds in candidates if 0 < seconds < math.inf), math.nan)
 
 
-def _capped(seconds: float) -> float | None:
-    return min(seconds, LONGEST_PAUSE) if seconds > 0 else None
+def _capped(seconds: float, longest: float) -> float | None:
+    return min(seconds, longest) if seconds > 0 else None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from ._evidence import Evidence
+from ._evidence import Evidence, estimate_tokens
 
 
 class Meaning(Enum):
@@ -13,7 +13,6 @@ class Meaning(Enum):
 
 
 OVERLOAD_STATUSES = frozenset({429, 503, 504, 529})
-BYTES_PER_TOKEN = 4  # the providers' own rule of thumb
 
 _GRPC_OVERLOADS = frozenset({"resource_exhausted", "unavailable", "deadline_exceeded"})
 # The codes that botocore itself treats as throttling. Many come with status 400.
@@ -44,9 +43,7 @@ _TOKEN_LIMITS = (
 
 def _larger_than_token_quota(e: Evidence) -> bool:
     limits = (e.headers.get(name, "") for name in _TOKEN_LIMITS)
-    tokens = len(e.sent) / BYTES_PER_TOKEN
-    too_large = any(text.isdecimal() and 0 < float(text) < tokens for text in limits)
-    return too_large and b"base64" not in e.sent  # an image costs far less than its bytes
+    return any(text.isdecimal() and 0 < float(text) < estimate_tokens(e.sent) for text in limits)
 
 
 # The first row that matches decides. With none, the HTTP status does.

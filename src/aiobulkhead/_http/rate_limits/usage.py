@@ -1,0 +1,39 @@
+"""What a quota's falling level shows: what a request costs, and who else is spending."""
+
+import math
+from collections import deque
+
+# A process presumes no more peers than this. With more, a burst from a light user beside a heavy
+# one is held back for nothing; with fewer, a large fleet overshoots.
+MOST_PEERS = 32
+# Steps of the level among which the cheapest is sought. Fewer seldom hold one that is ours alone.
+PRICE_STEPS = 64
+# A drain this many times the price shows a peer. Nearer to 1, a poor estimate looks like one.
+SHARED = 1.25
+
+
+class Usage:
+    """Both figures are in the quota's units, for each unit of a request's estimated weight."""
+
+    def __init__(self, least_price: float) -> None:
+        self.price = 1.0  # what our own request costs
+        self.drain = 1.0  # the same, with what others spend meanwhile: the price over our share
+        self._least_price = least_price
+        self._spent = self._weight = 0.0
+        self._steps: deque[float] = deque(maxlen=PRICE_STEPS)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.drain > SHARED * self.price
+
+    def record(self, spent: float, weight: float, memory: float) -> None:
+        """`spent` left the quota while we sent `weight`. Spending `memory` fades what is known."""
+        fading = math.exp(-max(spent, weight * self.price) / memory)
+        self._spent = self._spent * fading + spent
+        self._weight = self._weight * fading + weight
+        if weight and spent > 0:
+            self._steps.append(spent / weight)
+        if self._weight:
+            drain = max(self._least_price, self._spent / self._weight)
+            self.price = min(drain, max(1.0, min(self._steps, default=1.0)))
+            self.drain = min(drain, self.price * MOST_PEERS)
