@@ -1,19 +1,19 @@
 """One bulkhead a host, for aiohttp's client."""
 
-import asyncio
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Unpack
 
 try:
     import aiohttp
 except ImportError as error:
     raise ImportError("aiobulkhead.aiohttp needs: pip install 'aiobulkhead[aiohttp]'") from error
 
-from . import _checks
 from ._group import BulkheadGroup
-from ._http.gate import Call, Gate
+from ._http.call import Call, Outgoing
+from ._http.gate import Gate, HostOptions
 from ._http.hosts import host_key
+from ._http.loops import current_loop
 from ._types import BulkheadFull, Outcome, Priority
 
 __all__ = ["BulkheadMiddleware"]
@@ -24,23 +24,53 @@ class _Refusal(BulkheadFull, aiohttp.ConnectionTimeoutError):
 
 
 class BulkheadMiddleware:
-    """Pass it last in `aiohttp.ClientSession(middlewares=...)`. `options` are `Bulkhead`'s."""
+    """Pass it last in `aiohttp.ClientSession(middlewares=...)`.
+
+    Each host gets a bulkhead of its own. A refusal is both a `BulkheadFull` and a
+    `ConnectionTimeoutError`.
+
+    Args:
+        group: Holds the bulkheads. By default a new one is made from `options`.
+        key: Names a request's bulkhead, by default after its host. None lets it past.
+        kind: Names a class of requests that cost about the same. By default it is the method
+            and the path with its ids collapsed, as in `GET /users/{}`.
+        tenant: Says whom a request is for. Scarce slots are shared fairly between tenants.
+        priority: Gives a request's `Priority`, by default `NORMAL`.
+        classify_response: Gives the outcome of a response, its body unread, or None for the
+            default.
+        max_total: The most requests in flight over all hosts.
+        respect_retry_after: Pause a host for as long as its `Retry-After` asks.
+        respect_rate_limits: Also follow the quotas that a host states in its headers.
+        **options: `BulkheadGroup`'s and `Bulkhead`'s settings, for the new group.
+    """
 
     def __init__(
         self,
         *,
         group: BulkheadGroup | None = None,
         key: Callable[[aiohttp.ClientRequest], str | None] | None = None,
+        kind: Callable[[aiohttp.ClientRequest], str | None] | None = None,
+        tenant: Callable[[aiohttp.ClientRequest], Hashable | None] | None = None,
         priority: Callable[[aiohttp.ClientRequest], Priority] | None = None,
         classify_response: Callable[[aiohttp.ClientResponse], Outcome | None] | None = None,
         max_total: int = 500,
         respect_retry_after: bool = False,
-        **options: Any,
+        respect_rate_limits: bool = False,
+        **options: Unpack[HostOptions],
     ) -> None:
-        _checks.optional_function("priority", priority)
-        self._priority = priority
-        key = _host_of if key is None else key
-        self._gate = Gate(group, key, classify_response, max_total, respect_retry_after, options)
+        self._gate = Gate(
+            _Refusal,
+            group=group,
+            key=key,
+            kind=kind,
+            tenant=tenant,
+            priority=priority,
+            classify_response=classify_response,
+            max_total=max_total,
+            respect_retry_after=respect_retry_after,
+            respect_rate_limits=respect_rate_limits,
+            options=options,
+        )
 
     @property
     def group(self) -> BulkheadGroup:
@@ -50,21 +80,19 @@ class BulkheadMiddleware:
     async def __call__(
         self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        priority = Priority.NORMAL if self._priority is None else self._priority(request)
-        if not isinstance(priority, Priority):
-            raise TypeError(f"priority must return a Priority, not {priority!r}")
+        url = request.url
+        host = host_key(url.scheme, url.raw_host or "", url.port)
+        body = await _body(request)
+        outgoing = Outgoing(host, request.method, url.raw_path_qs, request.headers, body)
+        # `connect` is what bounds the wait for a pooled connection; 0 there means no bound.
+        call = self._gate.call(request, outgoing, request.session.timeout.connect or None)
         try:
-            # `connect` is what bounds the wait for a pooled connection; 0 there means no bound.
-            call = await self._gate.enter(
-                request, priority, request.session.timeout.connect or None
-            )
-        except BulkheadFull as full:
-            raise _Refusal(full.name, full.limit, full.reason) from None
-        if call is None:
-            return await handler(request)
-        try:
+            await call.admit(current_loop())
             response = await handler(request)
             call.answered(response, response.status, response.headers)
+            watched = call.reply is not None and call.reply.wants_chunks
+            if watched and type(response.content) is aiohttp.StreamReader:
+                _show_chunks(call, response.content)
         except BaseException as exc:
             call.end(exc)
             raise
@@ -72,22 +100,47 @@ class BulkheadMiddleware:
         return response
 
 
-def _host_of(request: aiohttp.ClientRequest) -> str:
-    return host_key(request.url.scheme, request.url.raw_host or "", request.url.port)
+async def _body(request: aiohttp.ClientRequest) -> bytes | None:
+    """None if it is not in memory."""
+    if isinstance(request.body, aiohttp.BytesPayload):
+        return await request.body.as_bytes()
+    return None if request.body else b""
+
+
+def _show_chunks(call: Call, content: aiohttp.StreamReader) -> None:
+    """aiohttp has no hook for a body's bytes, so its reader becomes one that shows them to us."""
+
+    class Reader(aiohttp.StreamReader):
+        __slots__ = ()
+
+        def feed_data(self, data: bytes, *size: int) -> Any:
+            call.saw(data)
+            return super().feed_data(data, *size)
+
+        def show_buffered(self) -> None:
+            for chunk in self._buffer:
+                call.saw(chunk)
+
+    content.__class__ = Reader
+    assert isinstance(content, Reader)
+    content.show_buffered()
+    call.awaited()  # chunks arrive whether or not the caller reads, so its pace plays no part
 
 
 def _end_with_connection(call: Call, response: aiohttp.ClientResponse) -> None:
-    loop, alive = asyncio.get_running_loop(), weakref.ref(response)
+    alive = weakref.ref(response)
 
     def released() -> None:
         if (response := alive()) is None:  # by the collector, which runs on any thread
-            loop.call_soon_threadsafe(call.end)
+            call.abandon()
             return
+        if call.reply is not None:
+            call.reply.count(response.content.total_bytes)
         error = response.content.exception()
         # A plain ClientConnectionError is aiohttp's mark on a body that the caller left unread.
         call.end(None if type(error) is aiohttp.ClientConnectionError else error)
 
     if response.connection is None:  # the whole body came with the headers
-        call.end()
+        released()
     else:
         response.connection.add_callback(released)

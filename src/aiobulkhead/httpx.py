@@ -1,8 +1,10 @@
 """One bulkhead a host, for httpx."""
 
 import httpx
+from httpx import _utils  # nothing public chooses a proxy as a plain client does
 
-from ._http.transport import Body, Transport
+from ._http.body import AsyncBody, Body
+from ._http.transport import Transport
 from ._types import BulkheadFull
 
 __all__ = ["BulkheadTransport"]
@@ -12,20 +14,45 @@ class _Refusal(BulkheadFull, httpx.PoolTimeout):
     """Also the error of a full pool, so that existing handlers and retries keep working."""
 
 
-class _Body(Body, httpx.AsyncByteStream):
+class _Body(Body, httpx.SyncByteStream):
+    pass
+
+
+class _AsyncBody(AsyncBody, httpx.AsyncByteStream):
     pass
 
 
 class BulkheadTransport(
-    Transport[httpx.Request, httpx.Response, httpx.AsyncBaseTransport], httpx.AsyncBaseTransport
+    Transport[httpx.Request, httpx.Response, httpx.AsyncBaseTransport | httpx.BaseTransport],
+    httpx.AsyncBaseTransport,
+    httpx.BaseTransport,
 ):
-    """Pass it as `httpx.AsyncClient(transport=...)`.
+    """Pass it as `httpx.AsyncClient(transport=...)` or `httpx.Client(transport=...)`.
 
-    `options` are `Bulkhead`'s, and `verify`, `cert`, `http2`, `proxy` and `trust_env`, which a
-    client does not apply to a transport that it is given.
+    Each host gets a bulkhead of its own. One transport may serve any number of threads and of
+    asyncio or trio loops at once. A refusal is both a `BulkheadFull` and a `PoolTimeout`.
+
+    Args:
+        transport: Sends the requests. By default one is built, with no queue of its own.
+        group: Holds the bulkheads. By default a new one is made from `options`.
+        key: Names a request's bulkhead, by default after its host. None lets it past.
+        kind: Names a class of requests that cost about the same. By default it is the method
+            and the path with its ids collapsed, as in `GET /users/{}`.
+        tenant: Says whom a request is for. Scarce slots are shared fairly between tenants.
+        classify_response: Gives the outcome of a response, its body unread, or None for the
+            default.
+        max_total: The most requests in flight over all hosts.
+        respect_retry_after: Pause a host for as long as its `Retry-After` asks.
+        respect_rate_limits: Also follow the quotas that a host states in its headers.
+        **options: `BulkheadGroup`'s and `Bulkhead`'s settings, for the new group. Also
+            `verify`, `cert`, `trust_env`, `proxy`, `http1`, `http2`, `uds`, `local_address`,
+            `retries` and `socket_options`, as for `HTTPTransport`: a client does not apply
+            its own to a transport that it is given.
     """
 
     _library = httpx
+    _proxies = _utils
     _refusal = _Refusal
     _body = _Body
+    _async_body = _AsyncBody
     _idle_connections = 20  # httpcore's work for each request grows with the square of this

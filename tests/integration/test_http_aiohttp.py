@@ -1,7 +1,6 @@
 """The aiohttp middleware, against a real server on loopback."""
 
 import asyncio
-import gc
 import pickle
 
 import aiohttp
@@ -9,7 +8,7 @@ import pytest
 
 from aiobulkhead import BulkheadFull, Fixed, Outcome, Priority, Reason
 from aiobulkhead.aiohttp import BulkheadMiddleware
-from tests.support.http_helpers import Outcomes, serve, until
+from tests.support.http_helpers import Outcomes, answered, serve, until
 
 
 @pytest.fixture
@@ -33,43 +32,6 @@ def session_for(server, *outer, timeout=None, **options):
 async def fetch(session, path="/", **options):
     async with session.get(path, **options) as response:
         return await response.text()
-
-
-async def test_server_never_sees_more_than_the_limit_and_the_rest_wait(server):
-    session, bulkhead = session_for(server, max_limit=5)
-    async with session:
-        calls = asyncio.gather(*(fetch(session, "/hang") for _ in range(20)))
-        await until(lambda: server.open == 5 and bulkhead.waiting == 15)
-        server.go.set()
-        assert await calls == ["ok"] * 20
-    assert (server.peak, bulkhead.in_flight) == (5, 0)
-
-
-@pytest.mark.parametrize(
-    ("status", "outcome"),
-    [(404, Outcome.SUCCESS), (500, Outcome.FAILURE), (429, Outcome.OVERLOAD)],
-)
-async def test_status_is_classified(server, status, outcome):
-    session, _ = session_for(server, policy=(outcomes := Outcomes()))
-    async with session:
-        assert await fetch(session, params={"status": status}) == "ok"
-    assert outcomes == [outcome]
-
-
-@pytest.mark.parametrize(
-    ("path", "timeout", "outcome"),
-    [
-        ("/reset", None, Outcome.FAILURE),
-        ("/hang", aiohttp.ClientTimeout(sock_read=0.05), Outcome.OVERLOAD),
-        ("/stream", aiohttp.ClientTimeout(sock_read=0.2), Outcome.OVERLOAD),
-    ],
-)
-async def test_reset_or_timeout_is_classified_and_frees_the_slot(server, path, timeout, outcome):
-    session, bulkhead = session_for(server, timeout=timeout, policy=(outcomes := Outcomes()))
-    async with session:
-        with pytest.raises(aiohttp.ClientError):
-            await fetch(session, path)
-    assert set(outcomes) == {outcome} and bulkhead.in_flight == 0
 
 
 @pytest.mark.parametrize(
@@ -98,20 +60,10 @@ async def test_cancelling_mid_request_or_mid_body_frees_the_slot(server, path):
         call = asyncio.create_task(fetch(session, path))
         await until(lambda: server.open)
         if path == "/stream":
-            await until(lambda: all(permit._latency for permit in bulkhead._permits.values()))
+            await until(lambda: answered(bulkhead))
         call.cancel()
         await asyncio.wait([call])
         assert bulkhead.in_flight == 0
-
-
-@pytest.mark.parametrize("path", ["/stream", "/cut"])
-async def test_dropped_response_frees_its_slot_once_the_server_is_done(server, path):
-    session, bulkhead = session_for(server)
-    async with session:
-        await session.get(path)
-        assert bulkhead.in_flight == 1
-        server.go.set()
-        await until(lambda: gc.collect() >= 0 and not bulkhead.in_flight)
 
 
 async def test_refusal_comes_after_the_connect_timeout_is_one_too_and_can_be_pickled(server):

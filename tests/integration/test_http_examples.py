@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.servers import ROOT
 
 
@@ -12,6 +14,7 @@ def run(example, directory):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_crawler_finishes_the_healthy_sites_while_the_others_hang(tmp_path):
     printed = run("crawler.py", tmp_path)
     assert "975 pages from 195 healthy sites" in printed

@@ -81,6 +81,7 @@ async def ask(client, model="small"):
     return [event.delta.text async for event in await client.messages.create(**options)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sdk", "respect"), [(openai, False), (anthropic, True)])
 async def test_2000_calls_in_one_gather_complete_with_few_refused(provider, sdk, respect):
     transport = BulkheadTransport(respect_retry_after=respect)
@@ -102,6 +103,27 @@ async def test_each_model_has_a_bulkhead_and_its_refusal_is_recognised(provider,
         assert await ask(client, "small") == WORDS
     assert is_refusal(refusal.value)
     assert (sorted(transport.group), provider.requests) == (["large", "small"], 1)
+
+
+@pytest.mark.parametrize("sdk", [openai, anthropic])
+async def test_blocking_sdk_streams_from_threads_under_one_limit(provider, sdk):
+    provider.CAPACITY, provider.SECONDS_A_WORD = 2, 0.01
+    transport = BulkheadTransport(max_limit=2)
+    client = (openai.OpenAI if sdk is openai else anthropic.Anthropic)(
+        api_key="-",
+        base_url=provider.url,
+        http_client=sdk.DefaultHttpxClient(transport=transport),
+        timeout=600,
+    )
+    endpoint = client.chat.completions if sdk is openai else client.messages
+
+    def count_words():
+        return len(list(endpoint.create(model="m", messages=MESSAGES, max_tokens=9, stream=True)))
+
+    with client:
+        counts = await asyncio.gather(*(asyncio.to_thread(count_words) for _ in range(6)))
+    [bulkhead] = transport.group.values()
+    assert (counts, provider.refused, bulkhead.in_flight) == ([len(WORDS)] * 6, 0, 0)
 
 
 @on_virtual_time

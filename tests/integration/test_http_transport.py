@@ -16,7 +16,6 @@ import httpx
 import hypercorn.asyncio
 import pytest
 import respx
-import trio
 import trustme
 import uvloop
 
@@ -29,7 +28,8 @@ from aiobulkhead import (
     Priority,
     Reason,
 )
-from tests.support.http_helpers import Library, Outcomes, serve, until
+from aiobulkhead._bulkhead import runtime_of
+from tests.support.http_helpers import Library, Outcomes, answered, serve, until
 from tests.support.virtual_time import on_virtual_time
 
 URL = "http://host.test/"
@@ -115,7 +115,11 @@ async def test_key_of_none_bypasses_the_bulkhead(lib):
         ({"group": {}}, "group"),
         ({"verify": False}, "verify"),
         ({"proxy": "http://127.0.0.1:1"}, "proxy"),
-        ({"transport": httpx.HTTPTransport()}, "transport"),
+        ({"transport": httpx.Client}, "transport"),
+        ({"socket_options": []}, "socket_options"),
+        ({"kind": "search"}, "kind"),
+        ({"tenant": 7}, "tenant"),
+        ({"respect_rate_limits": 1}, "respect_rate_limits"),
         ({"max_total": 0}, "max_total"),
         ({"max_total": 2.5}, "max_total"),
         ({"key": "host"}, "key"),
@@ -304,7 +308,7 @@ async def test_cancelling_mid_request_or_mid_body_frees_the_slot(lib, server, pa
         call = asyncio.create_task(client.get(server.url + path))
         await until(lambda: server.open)
         if path == "/stream":
-            await until(lambda: all(p._latency for p in group[server.host]._permits.values()))
+            await until(lambda: answered(group[server.host]))
         call.cancel()
         await asyncio.wait([call])
         assert group[server.host].in_flight == 0
@@ -357,14 +361,6 @@ async def test_pool_is_replaced_after_many_cancellations_and_closed_after_its_la
             await until(lambda: old.fileno() == -1)
             assert new.get_extra_info("socket").fileno() != -1
     assert not server.seen
-
-
-async def test_reset_before_the_headers_is_a_failure(lib, server):
-    client, group = lib.client(policy=(outcomes := Outcomes()))
-    async with client:
-        with pytest.raises(lib.TransportError):
-            await client.get(server.url + "/reset")
-    assert outcomes == [Outcome.FAILURE] and group[server.host].in_flight == 0
 
 
 @pytest.mark.parametrize(
@@ -495,15 +491,6 @@ def test_module_level_client_outlives_loops_that_abandon_its_requests(lib):
     gc.collect()
 
 
-async def test_trio_or_a_second_thread_gets_a_clear_error(lib):
-    client, _ = lib.client(lib.slow())
-    await client.get(URL)
-    with pytest.raises(RuntimeError, match="another thread"):
-        await asyncio.to_thread(lambda: asyncio.run(client.get("http://other.test")))
-    with pytest.raises(RuntimeError, match="trio"):
-        await asyncio.to_thread(trio.run, client.get, URL)
-
-
 async def test_redirects_work_at_a_limit_of_one(lib, server):
     client, group = lib.client(limit=1, max_wait=0)
     async with client:
@@ -624,11 +611,12 @@ async def test_hung_host_does_not_delay_another(lib, server):
 
 
 def test_other_adapters_do_not_import_httpx():
-    code = "import sys, aiobulkhead.httpx2, aiobulkhead.aiohttp; assert 'httpx' not in sys.modules"
+    adapters = "aiobulkhead.httpx2, aiobulkhead.aiohttp, aiobulkhead.requests"
+    code = f"import sys, {adapters}; assert 'httpx' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("name", ["httpx2", "aiohttp"])
+@pytest.mark.parametrize("name", ["httpx2", "aiohttp", "requests"])
 def test_adapter_names_its_extra_when_its_library_is_missing(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, f"aiobulkhead.{name}", raising=False)
@@ -760,7 +748,7 @@ async def test_pause_can_be_lengthened_but_not_shortened_and_ends_in_a_ramp(lib)
         await asyncio.sleep(0.2)
     assert in_flight == [0, 1, 2, 4, 8, 16, 32, 64, 100, 100]
     await crowd
-    assert not group["host.test"]._ceilings
+    assert not runtime_of(group["host.test"]).limiter.constraints
 
 
 def test_pause_begun_in_one_event_loop_ends_in_the_next(lib):

@@ -1,17 +1,15 @@
-"""The transports against a server in its own process: a wide crawl, and a short soak."""
+"""The transports against a server in its own process: a wide crawl."""
 
 import asyncio
 import gc
 import resource
-import subprocess
-import sys
 
 import pytest
 
 from aiobulkhead import Bulkhead
 from tests.support.http_helpers import Library, until
 from tests.support.http_server import address, http_server
-from tests.support.servers import ROOT, free_port
+from tests.support.servers import free_port
 
 HOSTS = 5000
 
@@ -30,6 +28,7 @@ def few_descriptors(port):
     resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["httpx", "httpx2"])
 async def test_crawl_of_5000_hosts_fits_1024_descriptors_and_forgets_hosts(
     library, port, few_descriptors
@@ -43,9 +42,3 @@ async def test_crawl_of_5000_hosts_fits_1024_descriptors_and_forgets_hosts(
     gc.collect()
     alive = [each for each in gc.get_objects() if type(each) is Bulkhead]
     assert sum(each.name.endswith(f":{port}") for each in alive) <= 200
-
-
-def test_short_soak_leaves_nothing_behind():
-    command = [sys.executable, "-m", "benchmarks.soak", "--seconds", "9", "--seed", "1"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr

@@ -4,16 +4,23 @@ import asyncio
 import importlib
 import socket
 from contextlib import asynccontextmanager
+from types import MappingProxyType, SimpleNamespace
 
 from aiohttp import web
 
 from aiobulkhead import Fixed
+from aiobulkhead._bulkhead import runtime_of
 
 
 async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+def answered(bulkhead):
+    """Whether every call in flight has had its headers."""
+    return all(ticket.latency is not None for ticket in runtime_of(bulkhead).limiter.running)
 
 
 class Library:
@@ -65,18 +72,37 @@ class Outcomes(list):
         self.running.append(len(load.running()))
 
 
+class Calls(Outcomes):
+    """The same, told what the built-in policies are told."""
+
+    baseline = None
+    kind_limits = MappingProxyType({})
+
+    def observe(self, call, latency, held, outcome):
+        hints = {name: getattr(call, name) for name in ("kind", "sent", "received", "streamed")}
+        self.append(SimpleNamespace(latency=latency, outcome=outcome, **hints))
+
+
 class Server:
-    """/hang waits for `go` before its headers; /stream and /cut wait after their first chunk."""
+    """/hang waits for `go` before its headers, /late after them, /stream and /cut after a chunk.
+
+    The query gives the status and the headers. /echo and /late answer with the request's body.
+    """
 
     def __init__(self, port, scheme):
         self.host = f"127.0.0.1:{port}"
         self.url = f"{scheme}://{self.host}"
-        self.go = asyncio.Event()
-        self.seen = []
+        self.go, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self.seen, self.ports = [], []  # of each request: the path, and where it came from
         self.open = self.peak = 0
+
+    def release(self):
+        """Set `go`, from any thread."""
+        self._loop.call_soon_threadsafe(self.go.set)
 
     async def handle(self, request):
         self.seen.append(request.raw_path)
+        self.ports.append(request.transport.get_extra_info("peername")[1])
         self.open += 1
         self.peak = max(self.peak, self.open)
         try:
@@ -93,6 +119,21 @@ class Server:
             await self.go.wait()
         elif request.path == "/reset":
             request.transport.abort()
+        elif request.path == "/echo":
+            return web.Response(body=await request.read(), status=status, headers=headers)
+        elif request.path == "/late":
+            body, response = (
+                await request.read(),
+                web.StreamResponse(status=status, headers=headers),
+            )
+            await response.prepare(request)
+            await self.go.wait()
+            await response.write(body)
+            return response
+        elif request.path == "/socket":
+            await (websocket := web.WebSocketResponse()).prepare(request)
+            await websocket.receive()
+            return websocket
         if request.path not in ("/stream", "/cut") and status != 401:
             return web.Response(text="ok", status=status, headers=headers)
         response = web.StreamResponse(status=status, headers=headers)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from .._bulkhead import Bulkhead
-from .._group import BulkheadGroup
+from .._group import BulkheadGroup, defaults_of
 
 INITIAL_LIMIT = 100  # the size of a plain client's pool, so a healthy workload is no worse off
 
@@ -14,6 +14,9 @@ _DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 class _Unset(float):
     """A `max_wait` that `Bulkhead` accepts, and that can be told from one the user chose."""
+
+    def __repr__(self) -> str:
+        return "<the request's own timeout>"
 
 
 AS_THE_REQUEST_SAYS = _Unset(0)
@@ -40,7 +43,10 @@ def host_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
 class HostGroup(BulkheadGroup):
     """A host that the user sets up ahead of its first request gets a host's defaults too."""
 
+    def __init__(self, **options: Any) -> None:
+        defaults: dict[str, Any] = {"max_wait": AS_THE_REQUEST_SAYS}
+        super().__init__(**defaults | options)
+
     def bulkhead(self, name: str, **options: Any) -> Bulkhead:
-        if name not in self._created:
-            options |= host_defaults(self._defaults | options)
+        options |= host_defaults(defaults_of(self) | options)
         return super().bulkhead(name, **options)

@@ -1,9 +1,10 @@
 """Staying away from a host for as long as its Retry-After asks."""
 
-import asyncio
 import time
 
-from .._bulkhead import Bulkhead
+from .._engine.constraint import Constraint, Slots
+from .._engine.limiter import Limiter
+from .._engine.permit import Ticket
 from .._types import Reason
 
 # After the pause one request goes out, and the number doubles at this interval in seconds.
@@ -12,40 +13,45 @@ STEP = 0.2
 STEPS = 10  # after which the ramp is past any likely limit
 
 
-def pause(bulkhead: Bulkhead, seconds: float) -> None:
-    until = time.monotonic() + seconds
-    for ceiling in bulkhead._ceilings:
-        if isinstance(ceiling, _Pause):
-            ceiling.until = max(ceiling.until, until)
-            bulkhead._refresh()
+def pause(limiter: Limiter, seconds: float) -> None:
+    now = time.monotonic()
+    for constraint in limiter.constraints:
+        if isinstance(constraint, Pause) and not constraint.expired(now + STEP):
+            limiter.update(constraint.extend, now + seconds)
             return
-    bulkhead._add_ceiling(_Pause(bulkhead, until))
+    limiter.add_constraint(Pause(now + seconds))
 
 
-class _Pause:
+class Pause(Constraint):
+    """No request until a time, and then a ramp."""
+
     reason = Reason.PAUSED
 
-    def __init__(self, bulkhead: Bulkhead, until: float) -> None:
-        self._bulkhead, self.until = bulkhead, until
-        self._schedule()
+    def __init__(self, until: float) -> None:
+        self._until = until
 
-    def slots(self, now: float) -> int | None:
-        if now < self.until:
+    def extend(self, until: float) -> None:
+        self._until = max(self._until, until)
+
+    def cap(self, now: float) -> int | None:
+        if now < self._until:
             return 0
-        step = int((now - self.until) / STEP)
+        step = int((now - self._until) / STEP)
         return 1 << step if step < STEPS else None
 
-    def notice(self, found_slot: bool) -> None:
-        if self._loop is not asyncio.get_running_loop():  # the timer ended with the last loop
-            self._schedule()
-
-    def _schedule(self) -> None:
-        left = self.until - time.monotonic()
-        self._loop = asyncio.get_running_loop()
+    def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
+        cap = self.cap(now)
+        if cap is None or slots.in_flight < cap:
+            return 0
+        left = self._until - now
         # A millisecond late, since a timer that fires early would find nothing changed.
-        self._loop.call_later((left if left > 0 else left % STEP) + 0.001, self._step)
+        return (left if left > 0 else left % STEP) + 0.001
 
-    def _step(self) -> None:
-        self._bulkhead._refresh()
-        if self in self._bulkhead._ceilings:
-            self._schedule()
+    def least_wait(self, ticket: Ticket, now: float) -> float:
+        return max(0, self._until - now)
+
+    def pending(self, now: float) -> bool:
+        return not self.expired(now)
+
+    def expired(self, now: float) -> bool:
+        return self.cap(now) is None

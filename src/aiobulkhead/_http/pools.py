@@ -1,12 +1,10 @@
 """The connections of a transport that was given no inner transport."""
 
-import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+import ssl
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
-Spawn = Callable[[Coroutine[Any, Any, None]], None]
-
-OPTIONS = ("verify", "cert", "http2", "proxy", "trust_env")
+from .loops import Loop
 
 # A cancellation at the wrong moment strands a connection in httpcore's pool until the pool is
 # closed, so a pool is replaced after this many. Fewer throws away more good connections.
@@ -15,54 +13,93 @@ CANCELLATIONS = 100
 MOST_POOLS = 4
 
 
-class Pools:
-    """Each pool is a client that never sends: it is built for its choice of proxy for a URL."""
+class ConnectionOptions(TypedDict, total=False):
+    verify: ssl.SSLContext | str | bool
+    cert: str | tuple[str, str] | tuple[str, str, str] | None
+    trust_env: bool
+    proxy: Any
+    http1: bool
+    http2: bool
+    uds: str | None
+    local_address: str | None
+    retries: int
+    socket_options: Iterable[tuple[Any, ...]] | None
 
-    def __init__(
-        self,
-        library: Any,
-        limits: object,
-        spawn: Spawn,
-        verify: object = True,
-        cert: object = None,
-        http2: bool = False,
-        proxy: object = None,
-        trust_env: bool = True,
-    ) -> None:
-        tls = library.create_ssl_context(verify=verify, cert=cert, trust_env=trust_env)
-        options = {"verify": tls, "http2": http2, "limits": limits}
-        # Read once, as a plain client does, and not again for each new pool.
-        routes = library._utils.get_environment_proxies() if trust_env and proxy is None else {}
 
-        def build() -> Any:
-            mounts = {
-                pattern: url and library.AsyncHTTPTransport(proxy=url, **options)
-                for pattern, url in routes.items()
-            }
-            return library.AsyncClient(proxy=proxy, mounts=mounts, trust_env=False, **options)
+class Blueprint:
+    """What all of a transport's pools are built from. TLS and the environment are read once."""
 
-        self._build, self._spawn = build, spawn
-        self._current, self._cancellations = build(), 0
-        self._requests = {self._current: 0}
+    def __init__(self, library: Any, proxies: Any, limits: object, options: Mapping[str, Any]):
+        """`proxies` is the library's module that reads and matches the proxy variables."""
+        options = dict(options)
+        trust_env = options.pop("trust_env", True)
+        verify, cert = options.pop("verify", True), options.pop("cert", None)
+        options["verify"] = library.create_ssl_context(verify, cert, trust_env)
+        if options.get("socket_options") is not None:
+            options["socket_options"] = list(options["socket_options"])
+        self._options = options | {"limits": limits}
+        routes = {}
+        if trust_env and options.get("proxy") is None and options.get("uds") is None:
+            routes = proxies.get_environment_proxies()
+        patterns = ((proxies.URLPattern(pattern), url) for pattern, url in routes.items())
+        self._routes = sorted(patterns, key=lambda route: route[0])  # the most specific first
 
-    def take(self, url: object) -> tuple[Any, Any]:
-        """A pool, to be given back when the request has ended, and its transport for `url`."""
-        transport = self._current._transport_for_url(url)
-        self._requests[self._current] += 1
-        return self._current, transport
+    def build(self, transport_class: Any) -> "Pool":
+        direct = transport_class(**self._options)
+        routes = [
+            (pattern, transport_class(**self._options | {"proxy": url}) if url else direct)
+            for pattern, url in self._routes
+        ]
+        return Pool(direct, routes)
 
-    def give_back(self, pool: Any, exc: BaseException | None) -> None:
-        self._requests[pool] -= 1
-        if isinstance(exc, asyncio.CancelledError) and pool is self._current:
-            self._cancellations += 1
-            if self._cancellations >= CANCELLATIONS and len(self._requests) < MOST_POOLS:
-                self._current, self._cancellations = self._build(), 0
-                self._requests[self._current] = 0
-        if pool is not self._current and not self._requests[pool]:
-            del self._requests[pool]
-            self._spawn(pool.aclose())
+
+class Pool:
+    """The library's own transports: one for each proxy, and one for the other requests."""
+
+    def __init__(self, direct: Any, routes: list[tuple[Any, Any]]) -> None:
+        self._direct, self._routes = direct, routes
+        self._transports = {direct, *(transport for _, transport in routes)}
+        self.requests: set[object] = set()  # that are open, if it may be replaced
+
+    def transport_for(self, url: object) -> Any:
+        for pattern, transport in self._routes:
+            if pattern.matches(url):
+                return transport
+        return self._direct
+
+    def close(self) -> None:
+        for transport in self._transports:
+            transport.close()
 
     async def aclose(self) -> None:
-        for pool in list(self._requests):
-            # A transport may serve one client after another, and `aclose` would work only once.
-            await pool.__aexit__()
+        for transport in self._transports:
+            await transport.aclose()
+
+
+class LoopPools:
+    """One event loop's pool, and those that it has replaced. Used only on that loop."""
+
+    def __init__(self, blueprint: Blueprint, transport_class: Any) -> None:
+        self._blueprint, self._transport_class = blueprint, transport_class
+        self.current, self._cancellations = blueprint.build(transport_class), 0
+        self._replaced: set[Pool] = set()
+
+    def give_back(self, pool: Pool, request: object, cancelled: bool, loop: Loop) -> None:
+        pool.requests.discard(request)
+        if cancelled and pool is self.current:
+            self._cancellations += 1
+            if self._cancellations >= CANCELLATIONS and len(self._replaced) < MOST_POOLS - 1:
+                self._replaced.add(pool)
+                self.current = self._blueprint.build(self._transport_class)
+                self._cancellations = 0
+        if pool in self._replaced and not pool.requests:
+
+            async def close() -> None:
+                await pool.aclose()
+                self._replaced.discard(pool)
+
+            loop.close_soon(close)
+
+    async def aclose(self) -> None:
+        for pool in (self.current, *self._replaced):
+            await pool.aclose()

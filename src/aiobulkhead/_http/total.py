@@ -1,75 +1,79 @@
 """The bound on requests in flight over all hosts."""
 
 import math
-from collections import OrderedDict
+import time
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
-from .._semaphore import Semaphore
+from .._engine.constraint import Constraint, Slots
+from .._engine.limiter import Limiter
+from .._engine.permit import Ticket
+from .._policies.fixed import Fixed
+from .._runtime.fork import after_fork
+from .._runtime.runtime import new_runtime
+from .._types import BulkheadFull, Outcome, Reason
 
 # The part of the total that only a host with nothing in flight may take. With less, fewer hung
 # hosts use it up; with more, busy hosts leave more of the total unused.
 RESERVE = 0.1
 
+# By a host's limiter, its requests that wait for a total, each with that total's limiter.
+_waiting: weakref.WeakKeyDictionary[Limiter, dict[Ticket, Limiter]] = weakref.WeakKeyDictionary()
 
-class Total:
-    """Hosts take turns at the free slots, those with nothing in flight first."""
+
+class Total(Constraint):
+    """A limiter whose tenants are the hosts, so that whichever holds the fewest goes first."""
+
+    reason = Reason.MAX_TOTAL
 
     def __init__(self, size: int) -> None:
-        self._free = size
-        self._reserve = min(size - 1, math.ceil(size * RESERVE))
-        self._held: dict[str, int] = {}
-        # A host's waiters. Its size is the slots handed to those who have yet to wake.
-        self._lanes: dict[str, Semaphore] = {}
-        # The hosts that have waiters, by whether they hold a slot.
-        self._idle: OrderedDict[str, None] = OrderedDict()
-        self._busy: OrderedDict[str, None] = OrderedDict()
+        self._size, self._reserve = size, min(size - 1, math.ceil(size * RESERVE))
+        self._held: dict[Hashable, int] = {}
+        # The limiter's own limit is out of reach, or it would keep reserves of its own.
+        roomy = 4 * size + 8
+        self.runtime = new_runtime(
+            "max_total", policy=Fixed(), initial_limit=roomy, max_limit=roomy, quiet=True
+        )
+        after_fork(self)
 
-    def try_acquire(self, host: str) -> bool:
-        if self._free <= (self._reserve if host in self._held else 0):
-            return False
-        self._count(host, 1)
-        return True
+    def ticket(self, host: str, priority: int, max_wait: float | None) -> Ticket:
+        ticket = Ticket(self.runtime.limiter, max_wait, priority, None, host)
+        ticket.constraint, ticket.outcome = self, Outcome.IGNORE
+        return ticket
 
-    async def wait(self, host: str, priority: int, timeout: float | None) -> bool:
-        """Queue after `try_acquire` has failed. Returns whether a slot came in time."""
-        lane = self._lanes.setdefault(host, Semaphore(0))
-        (self._busy if host in self._held else self._idle)[host] = None
+    @contextmanager
+    def while_enforced(self, host: Limiter, ticket: Ticket) -> Iterator[None]:
+        """Have the ticket refused if the host's enforcement is switched off while it waits."""
+        if (waiting := _waiting.get(host)) is None:
+            waiting, alive = _waiting.setdefault(host, {}), weakref.ref(host)
+            host.on_tick(lambda: _dismiss_unless_enforced(alive(), waiting))
+        waiting[ticket] = self.runtime.limiter
         try:
-            if await lane.wait(priority, timeout, False) is not None:
-                return False
-            lane.size -= 1
-            lane.in_flight -= 1
-            return True
+            yield
         finally:
-            self._settle(host)
+            del waiting[ticket]
 
-    def release(self, host: str) -> None:
-        self._count(host, -1)
-        if self._lanes:
-            self._settle(host)
+    def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
+        kept = self._reserve if ticket.tenant in self._held else 0
+        return 0.0 if self._size - slots.in_flight > kept else math.inf
 
-    def _count(self, host: str, change: int) -> None:
-        self._free -= change
-        if held := self._held.pop(host, 0) + change:
-            self._held[host] = held
+    def admitted(self, ticket: Ticket, now: float) -> None:
+        self._held[ticket.tenant] = self._held.get(ticket.tenant, 0) + 1
 
-    def _settle(self, host: str) -> None:
-        self._review(host)
-        while self._free and (turns := self._idle or (self._free > self._reserve and self._busy)):
-            host = turns.popitem(last=False)[0]
-            self._count(host, 1)
-            self._lanes[host].resize(self._lanes[host].size + 1)
-            self._review(host)
+    def released(self, ticket: Ticket, now: float) -> None:
+        if held := self._held.pop(ticket.tenant) - 1:
+            self._held[ticket.tenant] = held
 
-    def _review(self, host: str) -> None:
-        """Take back what cancelled waiters left, and queue the host where it now belongs."""
-        if (lane := self._lanes.get(host)) is None:
-            return
-        self._count(host, lane.in_flight - lane.size)
-        lane.size = lane.in_flight
-        for turns, holds in (self._idle, False), (self._busy, True):
-            if lane.waiting and (host in self._held) == holds:
-                turns[host] = None
-            else:
-                turns.pop(host, None)
-        if not (lane.size or lane.waiting):
-            del self._lanes[host]
+    def forked(self) -> None:
+        self._held = {}
+
+
+def _dismiss_unless_enforced(host: Limiter | None, waiting: dict[Ticket, Limiter]) -> None:
+    if host is None or host.enforce:
+        return
+    for ticket, total in waiting.copy().items():
+        if (waiter := ticket.waiter) is not None:
+            ticket.refusal = BulkheadFull(host.name, host.limit, Reason.MAX_TOTAL)
+            total.cancel(ticket, time.monotonic())
+            waiter.wake()

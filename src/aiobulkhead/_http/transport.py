@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import warnings
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
-from typing import Any, ClassVar, Generic, Self, TypeVar
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AsyncExitStack
+from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from .._group import BulkheadGroup
+from .._runtime.fork import after_fork
 from .._types import BulkheadFull, Outcome, Priority
-from . import pools
-from .gate import Gate
+from .body import AsyncBody, Body
+from .call import Call, Outgoing
+from .gate import Gate, HostOptions
 from .hosts import host_key
+from .loops import Loop, current_loop
+from .pools import Blueprint, ConnectionOptions, LoopPools, Pool
 
 Request = TypeVar("Request", bound=Any)
 Response = TypeVar("Response", bound=Any)
@@ -21,10 +24,16 @@ Inner = TypeVar("Inner")
 NORMAL = Priority.NORMAL
 
 
+class TransportOptions(HostOptions, ConnectionOptions, total=False):
+    pass
+
+
 class Transport(Generic[Request, Response, Inner]):
     _library: Any
+    _proxies: Any
     _refusal: ClassVar[type[BulkheadFull]]
     _body: ClassVar[type[Body]]
+    _async_body: ClassVar[type[AsyncBody]]
     _idle_connections: ClassVar[int]
 
     def __init__(
@@ -33,79 +42,175 @@ class Transport(Generic[Request, Response, Inner]):
         *,
         group: BulkheadGroup | None = None,
         key: Callable[[Request], str | None] | None = None,
+        kind: Callable[[Request], str | None] | None = None,
+        tenant: Callable[[Request], Hashable | None] | None = None,
         classify_response: Callable[[Response], Outcome | None] | None = None,
         max_total: int = 500,
         respect_retry_after: bool = False,
-        **options: Any,
+        respect_rate_limits: bool = False,
+        **options: Unpack[TransportOptions],
     ) -> None:
-        library = self._library
-        connection = {name: options.pop(name) for name in pools.OPTIONS if name in options}
-        key = _host_of if key is None else key
-        self._gate = Gate(group, key, classify_response, max_total, respect_retry_after, options)
+        library, settings = self._library, dict(options)
+        connection = {n: settings.pop(n) for n in options if n in ConnectionOptions.__annotations__}
+        self._gate = Gate(
+            self._refusal,
+            group=group,
+            key=key,
+            kind=kind,
+            tenant=tenant,
+            classify_response=classify_response,
+            max_total=max_total,
+            respect_retry_after=respect_retry_after,
+            respect_rate_limits=respect_rate_limits,
+            options=settings,
+        )
         self._given: Any = transport
-        self._pools: pools.Pools | None = None
         if transport is None:
             # Two connections a slot, so that the pool is never a second, hidden queue.
             limits = library.Limits(
                 max_connections=2 * max_total, max_keepalive_connections=self._idle_connections
             )
-            self._pools = pools.Pools(library, limits, self._spawn, **connection)
-        elif not isinstance(transport, library.AsyncBaseTransport):
-            kind = f"{library.__name__}.AsyncBaseTransport"
-            raise TypeError(f"transport must be an {kind}, not {transport!r}")
+            self._blueprint = Blueprint(library, self._proxies, limits, connection)
+        elif not isinstance(transport, library.AsyncBaseTransport | library.BaseTransport):
+            raise TypeError(f"transport must be one of {library.__name__}'s, not {transport!r}")
         elif connection:
             names = ", ".join(connection)
             raise TypeError(f"{names} would be ignored: set it on the transport you gave")
-        self._entered = AsyncExitStack()
-        self._closing: set[asyncio.Task[None]] = set()  # dropped responses and replaced pools
+        self.forked()
+        after_fork(self)
+
+    def forked(self) -> None:
+        """Start with no connections, since a child must not speak on its parent's."""
+        # A connection works only on the loop that opened it.
+        self._loop_pools: weakref.WeakKeyDictionary[Loop, LoopPools] = weakref.WeakKeyDictionary()
+        self._entered: weakref.WeakKeyDictionary[Loop, AsyncExitStack] = weakref.WeakKeyDictionary()
+        if self._given is None:
+            self._pool: Pool = self._blueprint.build(self._library.HTTPTransport)
 
     @property
     def group(self) -> BulkheadGroup:
         """The bulkheads, by host."""
         return self._gate.group
 
-    async def handle_async_request(self, request: Request) -> Response:
-        priority = request.extensions.get("bulkhead_priority", NORMAL)
-        if priority is not NORMAL and not isinstance(priority, Priority):
-            raise TypeError(f"bulkhead_priority must be a Priority, not {priority!r}")
-        max_wait = request.extensions.get("timeout", {}).get("pool")
-        if max_wait is not None and not max_wait > 0:  # as when worked out from a past deadline
-            max_wait = 0
-        try:
-            call = await self._gate.enter(request, priority, max_wait)
-        except BulkheadFull as full:
-            raise self._refusal(full.name, full.limit, full.reason) from None
-        pool, inner = None, self._given
-
-        def end(exc: BaseException | None) -> None:
-            if call is not None:
-                if exc is not None and isinstance(exc, self._library.PoolTimeout):
-                    call.report(Outcome.IGNORE)  # the queue was ours, not the host's
-                call.end(exc)
-            if self._pools and pool:
-                self._pools.give_back(pool, exc)
-
-        try:
-            if self._pools:
-                pool, inner = self._pools.take(request.url)
-            response: Response = await inner.handle_async_request(request)
-            response.request = request  # for classify_response; the client sets it only later
-            if call is not None:
-                call.answered(response, response.status_code, response.headers)
-        except BaseException as exc:
-            end(exc)
-            raise
-        if response.is_closed:  # as from MockTransport: nothing will close it again
-            end(None)
+    def handle_request(self, request: Request) -> Response:
+        if self._given is None:
+            inner = self._pool.transport_for(request.url)
         else:
-            response.stream = self._body(response.stream, end, self._spawn)
+            inner = self._given_as(self._library.BaseTransport, "Client")
+        call = self._call(request)
+        try:
+            call.admit_blocking()
+            response: Response = inner.handle_request(request)
+            if self._answered(call, request, response):
+                response.stream = self._body(response.stream, call)
+        except BaseException as exc:
+            self._failed(call, exc)
+            raise
         return response
 
-    async def __aenter__(self) -> Self:
-        await self._entered.enter_async_context(self.group)
+    async def handle_async_request(self, request: Request) -> Response:
+        loop, pools, pool = current_loop(), None, None
+        if self._given is not None:
+            inner = self._given_as(self._library.AsyncBaseTransport, "AsyncClient")
+        elif (pools := self._loop_pools.get(loop)) is None:
+            pools = LoopPools(self._blueprint, self._library.AsyncHTTPTransport)
+            self._loop_pools[loop] = pools
+        call = self._call(request)
+
+        def give_back(exc: BaseException | None) -> None:
+            if pools and pool:
+                cancelled = not (exc is None or isinstance(exc, Exception | GeneratorExit))
+                pools.give_back(pool, call, cancelled, loop)
+
         try:
-            if not self._pools:
-                await self._given.__aenter__()
+            await call.admit(loop)
+            if pools:
+                pool = pools.current
+                pool.requests.add(call)
+                inner = pool.transport_for(request.url)
+            response: Response = await inner.handle_async_request(request)
+            if self._answered(call, request, response):
+                response.stream = self._async_body(response.stream, call, loop, give_back)
+            else:
+                give_back(None)
+        except BaseException as exc:
+            self._failed(call, exc)
+            give_back(exc)
+            raise
+        return response
+
+    def _given_as(self, base: type, client: str) -> Any:
+        if not isinstance(self._given, base):
+            given = type(self._given).__name__
+            raise TypeError(f"transport must be a {base.__name__} to serve {client}, not {given}")
+        return self._given
+
+    def _call(self, request: Request) -> Call:
+        extensions, url = request.extensions, request.url
+        priority = extensions.get("bulkhead_priority", NORMAL)
+        if priority is not NORMAL and not isinstance(priority, Priority):
+            raise TypeError(f"bulkhead_priority must be a Priority, not {priority!r}")
+        try:
+            body = request.content
+        except self._library.RequestNotRead:
+            body = None
+        host = host_key(url.scheme, url.raw_host.decode("ascii"), url.port)
+        target = url.raw_path.decode("ascii")
+        outgoing = Outgoing(host, request.method, target, request.headers, body)
+        timeouts = extensions.get("timeout")
+        return self._gate.call(
+            request, outgoing, timeouts.get("pool") if timeouts else None, priority
+        )
+
+    def _answered(self, call: Call, request: Request, response: Response) -> bool:
+        """Returns whether the body is still to come."""
+        response.request = request  # for classify_response; the client sets it only later
+        if not response.is_closed:
+            call.answered(response, response.status_code, response.headers, self._decode)
+            return True
+        # As from MockTransport: it is read already, and nothing will close it again.
+        call.answered(response, response.status_code, response.headers)
+        try:
+            call.saw(response.content)
+        except self._library.ResponseNotRead:
+            call.saw(b"")
+        call.end()
+        return False
+
+    def _decode(self, headers: Mapping[str, str], raw: bytes) -> bytes:
+        return bytes(self._library.Response(200, headers=headers, content=raw).content)
+
+    def _failed(self, call: Call, exc: BaseException) -> None:
+        if isinstance(exc, self._library.PoolTimeout):
+            call.abandon()  # the queue was ours, not the host's
+        else:
+            call.end(exc)
+
+    def __enter__(self) -> Self:
+        if self._given is not None:
+            self._given_as(self._library.BaseTransport, "Client").__enter__()
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        if self._given is None:
+            self._pool.close()
+        else:
+            self._given.__exit__(*exc_info)
+
+    def close(self) -> None:
+        if self._given is None:
+            self._pool.close()
+        elif isinstance(self._given, self._library.BaseTransport):
+            self._given.close()
+
+    async def __aenter__(self) -> Self:
+        loop = current_loop()
+        entered = self._entered.setdefault(loop, AsyncExitStack())
+        await entered.enter_async_context(self.group)
+        loop.clients.add(self)
+        try:
+            if self._given is not None:
+                await self._given_as(self._library.AsyncBaseTransport, "AsyncClient").__aenter__()
         except BaseException:
             await self._wind_down()
             raise
@@ -113,66 +218,25 @@ class Transport(Generic[Request, Response, Inner]):
 
     async def __aexit__(self, *exc_info: Any) -> None:
         try:
-            await (self._pools.aclose() if self._pools else self._given.__aexit__(*exc_info))
+            if self._given is not None:
+                await self._given.__aexit__(*exc_info)
         finally:
             await self._wind_down()
 
     async def aclose(self) -> None:
         try:
-            await (self._pools or self._given).aclose()
+            if isinstance(self._given, self._library.AsyncBaseTransport):
+                await self._given.aclose()
         finally:
             await self._wind_down()
 
     async def _wind_down(self) -> None:
-        await self._entered.aclose()
-        while self._closing:
-            await asyncio.wait(self._closing)
-
-    def _spawn(self, closing: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(closing, name="aiobulkhead clean-up")
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
-
-
-def _host_of(request: Any) -> str:
-    url = request.url
-    return host_key(url.scheme, url.raw_host.decode("ascii"), url.port)
-
-
-class Body:
-    """A response's stream. Calls `end` once, when it is closed, breaks or is collected."""
-
-    def __init__(
-        self, stream: Any, end: Callable[[BaseException | None], None], spawn: pools.Spawn
-    ) -> None:
-        self._stream, self._spawn, self._loop = stream, spawn, asyncio.get_running_loop()
-        self._on_end: Callable[[BaseException | None], None] | None = end
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+        loop = current_loop()
         try:
-            async for chunk in self._stream:
-                yield chunk
-        except BaseException as exc:
-            self._end(exc)  # the connection is lost, whether or not the caller closes it
-            raise
-
-    async def aclose(self) -> None:
-        try:
-            await self._stream.aclose()
-        except BaseException as exc:
-            self._end(exc)
-            raise
-        self._end(None)
-
-    def _end(self, exc: BaseException | None) -> None:
-        end, self._on_end = self._on_end, None
-        if end is not None:
-            end(exc)
-
-    def __del__(self) -> None:
-        if self._on_end is not None:
-            # The collector runs on any thread, and in the middle of anything.
-            with suppress(RuntimeError):  # the loop is closed
-                self._loop.call_soon_threadsafe(lambda: self._spawn(self.aclose()))
-            message = "a streamed response was never closed, and held its slot until now"
-            warnings.warn(message, ResourceWarning, stacklevel=1)
+            if pools := self._loop_pools.get(loop):
+                await pools.aclose()
+        finally:
+            loop.clients.discard(self)
+            if entered := self._entered.pop(loop, None):
+                await entered.aclose()
+            await loop.finish_closing()

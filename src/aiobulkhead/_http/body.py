@@ -1,0 +1,103 @@
+"""An httpx response's stream, which ends its call when it is closed, breaks or is collected."""
+
+import _thread
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from .call import NEVER_CLOSED, Call
+from .loops import Loop
+
+# Seconds that closing waits for a refusal's unread body, which nearly always came with the headers.
+LAST_LOOK = 0.05
+
+
+class Body:
+    def __init__(self, stream: Any, call: Call) -> None:
+        self._stream, self._call, self._open = stream, call, True
+
+    def __iter__(self) -> Iterator[bytes]:
+        call = self._call
+        call.awaited()
+        try:
+            for chunk in self._stream:
+                call.saw(chunk)
+                yield chunk
+        except BaseException as exc:
+            self._end(exc)  # the connection is lost, whether or not the caller closes it
+            raise
+
+    def close(self) -> None:
+        try:
+            self._stream.close()
+        except BaseException as exc:
+            self._end(exc)
+            raise
+        self._end(None)
+
+    def _end(self, exc: BaseException | None) -> None:
+        self._open = False
+        self._call.end(exc)
+
+    def __del__(self) -> None:
+        if self._open:
+            self._call.abandon()
+            # The collector may have interrupted this thread inside the pool's lock, or threading's.
+            with suppress(RuntimeError):  # the interpreter is ending
+                _thread.start_new_thread(self._stream.close, ())
+            warnings.warn(NEVER_CLOSED, ResourceWarning, stacklevel=1)
+
+
+class AsyncBody:
+    def __init__(
+        self, stream: Any, call: Call, loop: Loop, give_back: Callable[[BaseException | None], None]
+    ) -> None:
+        self._stream, self._call, self._loop = stream, call, loop
+        self._give_back: Callable[[BaseException | None], None] | None = give_back
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        call = self._call
+        call.awaited()
+        try:
+            async for chunk in self._stream:
+                call.saw(chunk)
+                yield chunk
+        except BaseException as exc:
+            self._end(exc)
+            raise
+
+    async def aclose(self) -> None:
+        try:
+            try:
+                if (reply := self._call.reply) is not None and reply.wants_body:
+                    await self._last_look()
+            finally:
+                await self._stream.aclose()
+        except BaseException as exc:
+            self._end(exc)
+            raise
+        self._end(None)
+
+    async def _last_look(self) -> None:
+        """The SDKs close a 429 unread when they mean to retry it."""
+        with anyio.move_on_after(LAST_LOOK), suppress(Exception):
+            async for chunk in self._stream:
+                self._call.saw(chunk)
+                if not (self._call.reply and self._call.reply.undecided):
+                    break
+
+    def _end(self, exc: BaseException | None) -> None:
+        give_back, self._give_back = self._give_back, None
+        if give_back is not None:
+            self._call.end(exc)
+            give_back(exc)
+
+    def __del__(self) -> None:
+        if self._give_back is not None:
+            # The collector runs on any thread, and in the middle of anything.
+            self._call.abandon()
+            self._loop.close_soon(self.aclose)
+            warnings.warn(NEVER_CLOSED, ResourceWarning, stacklevel=1)
