@@ -1,22 +1,23 @@
-"""One hard cap on concurrent calls across a fleet of processes, kept in Redis or Valkey."""
+"""One cap on concurrent calls, and quotas, across a fleet of processes, kept in Redis or Valkey."""
 
-import inspect
-import weakref
+import asyncio
+from collections.abc import Collection
 from typing import Literal, Self
 
-import anyio
-
 try:
-    from redis.asyncio import Redis, RedisCluster
+    import redis as redis_py
+    import redis.asyncio
+    from redis.commands.core import ScriptCommands
 except ImportError as error:
     raise ImportError("aiobulkhead.redis needs: pip install 'aiobulkhead[redis]'") from error
 
 from . import _checks
-from ._bulkhead import Bulkhead
-from ._fleet.keeper import Keeper
-from ._fleet.lease import Lease
-from ._fleet.ledger import Terms
-from ._journal import logger
+from ._engine.quota import Quota, checked_quotas
+from ._fleet.drivers import TaskDriver, ThreadDriver
+from ._fleet.ledger import Ledger, Terms
+from ._fleet.membership import Membership
+from ._runtime.runtime import Runtime
+from ._shared import Shared
 
 __all__ = ["SharedLimit"]
 
@@ -24,82 +25,118 @@ __all__ = ["SharedLimit"]
 SHORTEST_LEASE, LONGEST_LEASE = 0.5, 60
 MOST_SLOTS = 10**12  # the script's JSON keeps 14 digits
 
+Client = redis_py.Redis | redis_py.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
 
-class SharedLimit:
-    """Keeps the calls of all bulkheads that share `name`, in any process, within `total`.
 
-    Pass it as `shared=` to a bulkhead, or to a group or transport for a cap on each member.
-    Shares are leased in the background while `async with` lasts; outside it there are none.
+class SharedLimit(Shared):
+    """Keeps the calls of all bulkheads that share `name`, in any process, within a cap and quotas.
+
+    Pass it as `shared=` to a bulkhead, or to a group or transport for limits on each member. Shares
+    are leased in the background, so no call waits on Redis. They last while the block does:
+    `async with` for a client from `redis.asyncio`, and plain `with` for a blocking one.
+
+    Args:
+        redis: A `Redis` or `RedisCluster` client of redis-py, async or blocking. For Sentinel,
+            `sentinel.master_for(...)`. You close it, after the block.
+        name: Any string. Processes that give the same one share the limits.
+        total: The most calls at once. Where processes disagree, the lowest applies.
+        quotas: Rates for the whole fleet, which calls pay with `cost=` and `permit.charge`. At
+            least one of `total` and `quotas` is needed.
+        on_outage: While Redis cannot be reached, "keep" the shares, or "refuse" calls once the
+            lease ends.
+        lease: Seconds for which a silent process keeps its share, from 0.5 to 60. Below the
+            default, renewals come more often in proportion.
     """
 
     def __init__(
         self,
-        redis: Redis | RedisCluster,
+        redis: Client,
         name: str,
+        total: int | None = None,
+        quotas: Collection[Quota] = (),
         *,
-        total: int,
         on_outage: Literal["keep", "refuse"] = "keep",
         lease: float = 5.0,
     ) -> None:
-        if not inspect.iscoroutinefunction(getattr(redis, "execute_command", None)):
-            # Only the type: a URL or a client's repr may hold a password.
-            kind = f"{type(redis).__module__}.{type(redis).__name__}"
-            raise TypeError(f"redis must be a client from redis.asyncio, not a {kind}")
+        _check_client(redis)
         if not isinstance(name, str):
             raise TypeError(f"name must be a str, not {name!r}")
-        if _checks.whole("total", total) > MOST_SLOTS:
+        quotas = checked_quotas(quotas)
+        if total is None and not quotas:
+            raise TypeError("total must be given, or quotas, or both")
+        if total is not None and _checks.whole("total", total) > MOST_SLOTS:
             raise ValueError(f"total must be at most {MOST_SLOTS}, not {total!r}")
         if on_outage not in ("keep", "refuse"):
             raise ValueError(f"on_outage must be 'keep' or 'refuse', not {on_outage!r}")
         if _checks.number("lease", lease, most=LONGEST_LEASE) < SHORTEST_LEASE:
             raise ValueError(f"lease must be at least {SHORTEST_LEASE} seconds, not {lease!r}")
-        self._redis, self._name = redis, name
-        self._terms = Terms(total, lease, strict=on_outage == "refuse")
-        self._keeper: Keeper | None = None
-        self._warned = False
-        # Leased on entry, so that a bulkhead made inside the block has a share from its first call.
-        self._first = Lease(None, self._terms.beat, self._on_call)
-        self._leases = weakref.WeakSet([self._first])
+        self._ledger = Ledger(redis, name, Terms(lease, strict=on_outage == "refuse"))
+        self._limits = ([] if total is None else [f"total {total}"]) + [str(q) for q in quotas]
+        self._membership = Membership(self._ledger, total, quotas)
 
     def __repr__(self) -> str:
-        return f"<SharedLimit {self._name!r}: total {self._terms.total}>"
+        return f"<SharedLimit {self._ledger.name!r}: {', '.join(self._limits)}>"
 
     async def __aenter__(self) -> Self:
-        if self._keeper is not None:
-            raise RuntimeError(f"shared limit {self._name!r} has already been entered")
-        self._keeper = keeper = Keeper(self._redis, self._name, self._terms, self._first)
+        if self._ledger.blocking:
+            raise TypeError(
+                "redis must be a client from redis.asyncio for `async with`;"
+                " with a blocking client, use plain `with SharedLimit(...)`"
+            )
         try:
-            for lease in list(self._leases):
-                keeper.keep(lease)
-            await keeper.settle()
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "redis.asyncio needs asyncio; under trio, pass a blocking redis.Redis"
+                " and use plain `with SharedLimit(...)`"
+            ) from None
+        driver = self._membership.enter()
+        assert isinstance(driver, TaskDriver)
+        try:
+            await driver.settle()
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if self._keeper is not None:
-            try:
-                with anyio.CancelScope(shield=True):
-                    await self._keeper.stop()
-            finally:
-                self._keeper = None
+        if isinstance(driver := self._membership.leave(), TaskDriver):
+            await driver.stop()
 
-    def _attach(self, bulkhead: Bulkhead, key: str | None) -> None:
-        if key is None and not self._first.attached:
-            lease = self._first
-        else:
-            lease = Lease(key, self._terms.beat, self._on_call)
-            self._leases.add(lease)
-        lease.attach(bulkhead)
-        if self._keeper is not None:
-            self._keeper.keep(lease)
-
-    def _on_call(self, lease: Lease) -> None:
-        if self._keeper is not None:
-            self._keeper.keep(lease)
-        elif not self._warned:
-            self._warned = True
-            logger.warning(
-                "shared limit %r grants no share outside `async with SharedLimit(...)`", self._name
+    def __enter__(self) -> Self:
+        if not self._ledger.blocking:
+            raise TypeError(
+                "redis must be a blocking client, such as redis.Redis, for plain `with`;"
+                " with a client from redis.asyncio, use `async with SharedLimit(...)`"
             )
+        driver = self._membership.enter()
+        assert isinstance(driver, ThreadDriver)
+        try:
+            driver.settle()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if isinstance(driver := self._membership.leave(), ThreadDriver):
+            driver.stop()
+
+    def _attach(self, runtime: Runtime, key: str | None) -> None:
+        self._membership.attach(runtime, key)
+
+
+def _check_client(client: object) -> None:
+    """Anything else would be taken for a Redis that never answers."""
+    runs_scripts = getattr(getattr(client, "eval", None), "__self__", client)  # sees past a proxy
+    if hasattr(client, "master_for"):
+        advice = "pass sentinel.master_for(service_name), from redis-py"
+    elif not isinstance(runs_scripts, ScriptCommands):
+        advice = "pass redis.asyncio.Redis(...) or redis.Redis(...), which also work with Valkey"
+    elif hasattr(client, "execute"):
+        advice = "pass the client that made this pipeline"
+    else:
+        return
+    # Only the type: a URL or a client's repr may hold a password.
+    kind = f"{type(client).__module__}.{type(client).__name__}"
+    raise TypeError(f"redis must be a client of redis-py, not a {kind}; {advice}")

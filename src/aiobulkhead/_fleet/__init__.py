@@ -1,1 +1,1 @@
-"""The parts of `SharedLimit`: a bulkhead's lease, and the ledger of all leases in Redis."""
+"""The parts of `SharedLimit`: leases, their renewer, and the ledger of all leases in Redis."""

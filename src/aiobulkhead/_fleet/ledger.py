@@ -1,22 +1,29 @@
-"""The record in Redis of who holds what. The rules are in renew.lua."""
+"""The record in Redis of who holds what: its keys, and the script that keeps it."""
 
 import hashlib
+import inspect
 import json
-import secrets
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from redis.exceptions import NoScriptError
 
-SCRIPT = files(__package__).joinpath("renew.lua").read_bytes()
+SCRIPT = b"".join(
+    files(__package__).joinpath(f"{part}.lua").read_bytes()
+    for part in ("ledger", "slots", "quota", "renew")
+)
 SCRIPT_SHA = hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest()
+
+# What a holder says of one lease, and what it is told. The script names the fields.
+Ask = dict[str, Any]
+Grant = dict[str, Any]
 
 
 class Terms(NamedTuple):
     """The settings of one `SharedLimit`. Times are in seconds."""
 
-    total: int
     lease: float
     strict: bool  # a share is given up when its lease ends
 
@@ -26,50 +33,59 @@ class Terms(NamedTuple):
         return min(0.5, self.lease / 10)
 
     @property
+    def gap(self) -> float:
+        """Between renewals while a share is moving. Longer leaves it idle for longer."""
+        return self.beat / 10
+
+    @property
     def timeout(self) -> float:
         """For one renewal. The script's SILENCE counts on a new attempt within this time."""
         return 2 * self.beat
 
+    @property
+    def time_to_settle(self) -> float:
+        """The longest that entering waits: for the fleet to recover, and then for a hand-over."""
+        return self.lease + 2 * self.timeout
 
-class Report(NamedTuple):
-    """What a holder says of itself."""
-
-    share: int
-    in_flight: int
-    want: int
-    leaving: bool
-
-
-class Grant(NamedTuple):
-    share: int
-    cap: int  # the lowest `total` in the fleet
-    moving: bool  # slots are on their way to or from this holder
-    recovering: bool  # shares stand still until every holder has had time to report
+    @property
+    def quota_lease(self) -> float:
+        """A dead process's part of a quota goes to waste, and has no calls that must end first."""
+        return self.lease if self.strict else self.lease / 2
 
 
-class Account:
-    """One holder's entry under one cap. Open it after any fork: no two may have the same id."""
+class Ledger:
+    """The keys of one name. A renewal takes pairs of a key from `key()` and an ask."""
 
-    def __init__(self, redis: Any, name: str, terms: Terms, key: str | None) -> None:
-        self._redis, self._id, self._serial = redis, secrets.token_hex(8), 0
-        # The braces keep a script's two keys on one Cluster node, and must never be empty.
-        prefix = f"aiobulkhead:v1:{{limit:{_escape(name)}}}"
-        suffix = "" if key is None else f":{_escape(key)}"
-        self._keys = f"{prefix}:alive", f"{prefix}:shares{suffix}"
-        milliseconds = {"lease": round(terms.lease * 1000), "beat": round(terms.beat * 1000)}
-        self._terms = terms._asdict() | milliseconds
+    def __init__(self, redis: Any, name: str, terms: Terms) -> None:
+        self.redis, self.name, self.terms = redis, name, terms
+        self.blocking = not inspect.iscoroutinefunction(redis.execute_command)
+        # The braces keep all the keys of a script on one Cluster node, and must never be empty.
+        self._prefix = f"aiobulkhead:v1:{{limit:{_escape(name)}}}"
+        times = {"lease": terms.lease, "quota_lease": terms.quota_lease, "beat": terms.beat}
+        milliseconds = {field: round(seconds * 1000) for field, seconds in times.items()}
+        self._encoded_terms = json.dumps({"strict": terms.strict, **milliseconds})
 
-    async def renew(self, report: Report) -> Grant:
-        self._serial += 1
-        ask = {"serial": self._serial, **self._terms, **report._asdict()}
-        arguments = len(self._keys), *self._keys, self._id, json.dumps(ask)
+    def key(self, *parts: str | None) -> str:
+        return ":".join([self._prefix, *(_escape(part) for part in parts if part is not None)])
+
+    async def renew(self, asks: Sequence[tuple[str, Ask]]) -> list[Grant]:
+        arguments = self._arguments(asks)
         try:
-            reply = await self._redis.evalsha(SCRIPT_SHA, *arguments)
+            return list(json.loads(await self.redis.evalsha(SCRIPT_SHA, *arguments)))
         except NoScriptError:
             # Not SCRIPT LOAD, which on a Cluster fails while any other node is down.
-            reply = await self._redis.eval(SCRIPT, *arguments)
-        share, cap, moving, recovering = reply
-        return Grant(share, cap, bool(moving), bool(recovering))
+            return list(json.loads(await self.redis.eval(SCRIPT, *arguments)))
+
+    def renew_blocking(self, asks: Sequence[tuple[str, Ask]]) -> list[Grant]:
+        arguments = self._arguments(asks)
+        try:
+            return list(json.loads(self.redis.evalsha(SCRIPT_SHA, *arguments)))
+        except NoScriptError:
+            return list(json.loads(self.redis.eval(SCRIPT, *arguments)))
+
+    def _arguments(self, asks: Sequence[tuple[str, Ask]]) -> tuple[object, ...]:
+        keys = [f"{self._prefix}:alive", *(key for key, _ in asks)]
+        return len(keys), *keys, self._encoded_terms, json.dumps([ask for _, ask in asks])
 
 
 def _escape(text: str) -> str:

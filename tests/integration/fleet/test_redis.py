@@ -9,150 +9,20 @@ import sys
 import time
 import weakref
 from collections import Counter
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 import httpx
 import pytest
-import redis as sync_redis
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from redis.asyncio import Redis, RedisCluster
 
-from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, BulkheadTransport, Fixed, Reason
-from aiobulkhead._fleet.keeper import WARM_HOSTS
+import aiobulkhead
+from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Reason
+from aiobulkhead._fleet.renewer import WARM_HOSTS
 from aiobulkhead.redis import SharedLimit
-from tests.support.redis_server import redis_cluster, redis_server
-
-LEASE = 1.0  # every period of the protocol scales with it, so the tests run five times as fast
-BEAT = LEASE / 10
-OPTIONS = {"policy": Fixed(), "initial_limit": 100, "max_wait": None}
-
-
-class Link(Redis):
-    """A real client that counts its requests, and that can be cut off."""
-
-    cut, sent, answered = False, 0, 0
-
-    async def evalsha(self, *arguments):
-        self.sent += 1
-        if self.cut:
-            raise sync_redis.ConnectionError("partitioned")
-        reply = await super().evalsha(*arguments)
-        self.answered += 1
-        return reply
-
-
-class Dependency:
-    def __init__(self):
-        self.now = self.peak = 0
-
-    async def call(self, wait):
-        self.now += 1
-        self.peak = max(self.peak, self.now)
-        try:
-            await wait()
-        finally:
-            self.now -= 1
-
-
-class Process:
-    def __init__(self, dependency, link, shared, bulkhead):
-        self.dependency, self.link, self.shared, self.bulkhead = dependency, link, shared, bulkhead
-        self.workers, self.served = [], 0
-
-    @property
-    def share(self):
-        return self.bulkhead.limit
-
-    def work(self, callers=30, wait=lambda: asyncio.sleep(0.02)):
-        async def caller():
-            while True:
-                with suppress(BulkheadFull):
-                    async with self.bulkhead:
-                        await self.dependency.call(wait)
-                        self.served += 1
-                    continue
-                await asyncio.sleep(0.01)
-
-        self.workers += [asyncio.create_task(caller()) for _ in range(callers)]
-        return self
-
-    async def rest(self):
-        for worker in self.workers:
-            worker.cancel()
-        await asyncio.gather(*self.workers, return_exceptions=True)
-
-    async def renewals(self, count):
-        goal = self.link.answered + count
-        await until(lambda: self.link.answered >= goal)
-
-    async def attempts(self, count):
-        goal = self.link.sent + count
-        await until(lambda: self.link.sent >= goal)
-
-    async def leave(self):
-        await self.shared.__aexit__(None, None, None)
-
-
-class Fleet:
-    def __init__(self, server, stack):
-        self.server, self.stack, self.dependency = server, stack, Dependency()
-
-    def link(self, **options):
-        link = Link(host="127.0.0.1", port=self.server.port, **options)
-        self.stack.push_async_callback(link.aclose)
-        return link
-
-    async def limit(self, total, name="x", link=None, lease=LEASE, **options):
-        shared = SharedLimit(link or self.link(), name, total=total, lease=lease, **options)
-        return await self.stack.enter_async_context(shared)
-
-    async def join(self, total, link=None, max_wait=None, **options):
-        link = link or self.link()
-        shared = await self.limit(total, link=link, **options)
-        bulkhead = Bulkhead("x", shared=shared, **OPTIONS | {"max_wait": max_wait})
-        process = Process(self.dependency, link, shared, bulkhead)
-        self.stack.push_async_callback(process.rest)
-        return process
-
-    async def busy(self, count, total, **options):
-        processes = [(await self.join(total, **options)).work() for _ in range(count)]
-        await until(
-            lambda: all(p.share == p.bulkhead.in_flight == total // count for p in processes)
-        )
-        return processes
-
-    def skip_cold_start(self):
-        self.server.command("SET", "aiobulkhead:v1:{limit:x}:alive", '{"since":0,"wait":0}')
-
-    def stored(self):
-        return self.server.command("KEYS", "*")
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
-def logged(caplog, level):
-    lines = [record.getMessage() for record in caplog.records if record.levelno == level]
-    return [line for line in lines if line.startswith("shared limit")]
-
-
-@pytest.fixture
-def server():
-    with redis_server() as server:
-        yield server
-
-
-@pytest.fixture
-async def fleet(server):
-    async with AsyncExitStack() as stack:
-        fleet = Fleet(server, stack)
-        fleet.skip_cold_start()
-        yield fleet
-
+from tests.support.fleet import BEAT, LEASE, OPTIONS, Dependency, Fleet, Process, logged, until
+from tests.support.redis_server import redis_cluster
 
 # Calls and Redis.
 
@@ -307,6 +177,7 @@ async def test_a_slot_stays_with_its_call_for_longer_than_a_lease(fleet):
 HOLD_EVERYTHING = """
 import asyncio, sys
 from redis.asyncio import Redis
+import aiobulkhead
 from aiobulkhead import Bulkhead
 from aiobulkhead.redis import SharedLimit
 
@@ -507,7 +378,7 @@ async def test_through_transports_the_total_applies_to_each_host(fleet):
     urls = [str(server.make_url("/")) for server in servers]
     clients = []
     for _ in range(2):
-        transport = BulkheadTransport(shared=await fleet.limit(4), policy=Fixed())
+        transport = aiobulkhead.BulkheadTransport(shared=await fleet.limit(4), policy=Fixed())
         client = httpx.AsyncClient(transport=transport, timeout=60)
         clients.append(await fleet.stack.enter_async_context(client))
     await asyncio.gather(*(client.get(url) for client in clients for url in urls * 40))
@@ -535,8 +406,8 @@ async def test_idle_hosts_cost_no_task_no_traffic_and_no_key_and_can_be_forgotte
     finally:
         gc.enable()
     assert len(group) == 100
-    # Besides the warm hosts: this test and the anchor's task; the anchor's key and the fleet's.
-    await until(lambda: len(asyncio.all_tasks()) == len(fleet.stored()) == WARM_HOSTS + 2)
+    await until(lambda: len(fleet.stored()) == WARM_HOSTS + 2)  # the anchor's key, the fleet's
+    await until(lambda: len(asyncio.all_tasks()) == 2)  # this test and the renewer
     assert group["399"].limit > 0 and group["350"].limit == 0
     async with asyncio.timeout(60), group["350"]:
         pass
@@ -566,6 +437,7 @@ def test_a_module_level_limit_works_across_event_loops_and_only_while_entered(se
 FORK_AFTER_SET_UP = """
 import asyncio, os, sys
 from redis.asyncio import Redis
+import aiobulkhead
 from aiobulkhead import Bulkhead
 from aiobulkhead.redis import SharedLimit
 
@@ -621,7 +493,6 @@ async def test_a_share_that_nothing_renews_any_more_is_not_used(fleet):
     ("argument", "value"),
     [
         ("redis", "redis://:secret@localhost"),
-        ("redis", sync_redis.Redis()),
         ("name", b"x"),
         *(("total", total) for total in (0, -1, 2.0, True, None, 10**20)),
         ("on_outage", "ignore"),

@@ -2,12 +2,13 @@
 
 import json
 import random
+import secrets
 import time
 
 import pytest
 from redis.asyncio import Redis
 
-from aiobulkhead._fleet.ledger import Account, Report, Terms
+from aiobulkhead._fleet.ledger import Ledger, Terms
 from tests.support.redis_server import redis_server
 
 ALIVE = "aiobulkhead:v1:{limit:x}:alive"
@@ -26,13 +27,16 @@ class OpenForBusiness(Redis):
 class Holder:
     def __init__(self, redis, total, want=0):
         self.redis, self.want, self.share, self.in_flight = redis, want, 0, 0
-        self.account = Account(redis, "x", Terms(total, 60, strict=False), None)
+        self.ledger = Ledger(redis, "x", Terms(60, strict=False))
+        self.ask = {"id": secrets.token_hex(8), "serial": 0, "total": total, "leaving": False}
 
     async def renew(self, reply_arrives=True):
-        grant = await self.account.renew(Report(self.share, self.in_flight, self.want, False))
+        self.ask |= {"share": self.share, "in_flight": self.in_flight, "want": self.want}
+        self.ask["serial"] += 1
+        (grant,) = await self.ledger.renew([(SHARES, self.ask)])
         self.request = self.redis.last
         if reply_arrives:
-            self.share = grant.share
+            self.share = grant["share"]
 
 
 @pytest.fixture(scope="module")

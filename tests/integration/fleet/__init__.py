@@ -1,0 +1,1 @@
+"""SharedLimit against real Redis servers."""
