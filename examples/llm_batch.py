@@ -1,78 +1,212 @@
-"""Run a batch of prompts through the openai SDK as fast as the provider allows.
+"""Answer a file of prompts as fast as the provider allows, and lose none of the replies.
 
-The provider is a local stand-in that answers 429 beyond a number of calls at once. The job is
-not told that number. Needs: pip install openai aiohttp tqdm
+    pip install 'aiobulkhead[httpx2]' tqdm openai          # or anthropic
+    python llm_batch.py prompts.jsonl replies.jsonl --model MODEL [--sdk anthropic]
+
+Each line in is {"id": ..., "prompt": "..."}; the id defaults to the number of the line. Each line
+out is {"id": ..., "reply": "..."}, in the order in which replies came. Ctrl-C waits for the calls
+in flight, and a second one does not. Run it again to send only the prompts that have no reply.
+
+The SDK reads its key and base URL from the environment. With no arguments, this runs a demo
+against the stand-in in llm_provider.py, which needs aiohttp.
 """
 
+import argparse
 import asyncio
+import importlib
+import json
+import os
+import signal
 import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-import openai
-from aiohttp import web
 from tqdm import tqdm
 
 from aiobulkhead import Bulkhead
+from aiobulkhead.httpx2 import BulkheadTransport
 
-PROMPTS = 1000
-
-
-class Provider:
-    CAPACITY, SECONDS = 40, 0.3
-
-    def __init__(self) -> None:
-        self.busy = self.refused = 0
-
-    async def __call__(self, request: web.BaseRequest) -> web.Response:
-        prompt = (await request.json())["messages"][0]["content"]
-        if self.busy >= self.CAPACITY:
-            self.refused += 1
-            error = {"error": {"message": "too many requests"}}
-            return web.json_response(error, status=429, headers={"retry-after-ms": "200"})
-        self.busy += 1
-        await asyncio.sleep(self.SECONDS)
-        self.busy -= 1
-        return web.json_response({"choices": [{"message": {"content": prompt.upper()}}]})
+RETRIES = 8  # enough to outlast a minute of errors
+# Without these, a NAT may drop the connection while a long reply is being written.
+KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in [("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 60), ("TCP_KEEPCNT", 5)]
+    if hasattr(socket, name)
+]
 
 
-async def run_batch(client: openai.AsyncOpenAI) -> int:
-    """Returns how many prompts were answered."""
-
-    async def ask(prompt: str) -> str | None:
-        messages = [{"role": "user", "content": prompt}]
-        reply = await client.chat.completions.create(model="small", messages=messages)
-        return reply.choices[0].message.content
-
-    bulkhead, answered = Bulkhead("small"), 0
-    prompts = (f"prompt {number}" for number in range(PROMPTS))
-    with tqdm(total=PROMPTS, unit="prompt") as progress:
-        async with bulkhead.map(ask, prompts, retries=8) as replies:
-            async for reply in replies:
-                answered += reply == f"PROMPT {answered}"  # in the order of the prompts
-                progress.set_postfix(limit=bulkhead.limit, refresh=False)
-                progress.update()
-    return answered
-
-
-async def main() -> None:
-    provider, listener = Provider(), socket.create_server(("127.0.0.1", 0))
-    server = web.ServerRunner(web.Server(provider))
-    await server.setup()
-    await web.SockSite(server, listener).start()
-
-    # The SDK's own retries would sleep inside a slot, and hide each 429 from the bulkhead.
-    async with openai.AsyncOpenAI(
-        base_url=f"http://127.0.0.1:{listener.getsockname()[1]}",
-        api_key="none",
-        max_retries=0,
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
-    ) as client:
-        answered = await run_batch(client)
-    await server.cleanup()
-    print(f"{answered} of {PROMPTS} prompts answered")
-    print(
-        f"{provider.refused} requests refused by a provider that takes {provider.CAPACITY} at once"
+def connect(sdk):
+    transport = BulkheadTransport(respect_rate_limits=True, socket_options=KEEP_ALIVE)
+    client = sdk.AsyncOpenAI if sdk.__name__ == "openai" else sdk.AsyncAnthropic
+    return client(
+        http_client=sdk.DefaultAsyncHttpxClient(transport=transport),
+        max_retries=0,  # map retries, and knows to stop at Ctrl-C
+        timeout=sdk.Timeout(600, connect=30, pool=None),  # wait for a quota, however long
     )
 
 
+async def ask(client, args, prompt: str) -> str:
+    """The call. Change this to suit your job."""
+    request = {"model": args.model, "messages": [{"role": "user", "content": prompt}]}
+    if args.sdk == "openai":
+        reply = await client.chat.completions.create(
+            **request, max_completion_tokens=args.max_tokens
+        )
+        return reply.choices[0].message.content
+    reply = await client.messages.create(**request, max_tokens=args.max_tokens)
+    return "".join(block.text for block in reply.content if block.type == "text")
+
+
+def dooms_the_job(error: Exception) -> bool:
+    """A bad key, an unknown model or an empty account would fail every prompt."""
+    no_money = ("insufficient_quota", "enforced_spend_limit_reached", "credit balance is too low")
+    status = getattr(error, "status_code", None)
+    return status in (401, 402, 403, 404) or any(words in str(error) for words in no_money)
+
+
+def read_prompts(path: Path) -> Iterator[dict]:
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                if (record := parse(line, "prompt")) is None:
+                    sys.exit(f'{path}, line {number}: expected {{"id": ..., "prompt": "..."}}')
+                yield {"id": number} | record
+
+
+def read_answered(path: Path) -> set:
+    """The ids that have a reply. Mends the last line, if a crash has cut it short."""
+    answered = set()
+    with path.open("ab+") as lines:
+        lines.seek(0)
+        for number, line in enumerate(lines, 1):
+            whole = line.endswith(b"\n")
+            if (record := parse(line, "id", "reply")) is not None:
+                answered.add(record["id"])
+                if not whole:
+                    lines.write(b"\n")
+            elif not whole and b'{"id": '.startswith(line[:7]) and parse(line) is None:
+                lines.truncate(lines.tell() - len(line))
+            elif line.strip():
+                sys.exit(f"{path}, line {number}: this is not a file of replies")
+    return answered
+
+
+def parse(line: bytes, *keys: str) -> dict | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    fits = isinstance(record, dict) and isinstance(record.get("id", 0), str | int)
+    return record if fits and all(key in record for key in keys) else None
+
+
+@contextmanager
+def draining_on_signal(results) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM stops the batch. The second acts as it usually does."""
+    loop = asyncio.get_running_loop()
+
+    def drain(*_) -> None:
+        results.stop()
+        restore()
+        note = "Waiting for the calls in flight. Press Ctrl-C again to give them up."
+        loop.call_soon_threadsafe(tqdm.write, note, sys.stderr)
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    usual = {number: signal.signal(number, drain) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        restore()
+
+
+async def run(args) -> bool:
+    """Returns whether every prompt now has a reply."""
+    ids = Counter(record["id"] for record in read_prompts(args.prompts))
+    if repeated := [key for key, count in ids.items() if count > 1]:
+        sys.exit(f"{args.prompts}: the id {repeated[0]!r} is used more than once")
+    earlier = read_answered(args.replies) & ids.keys()
+    answered, errors, began = len(earlier), Counter(), time.monotonic()
+
+    sdk = importlib.import_module(args.sdk)
+    client = connect(sdk)
+    batch = Bulkhead(args.model).map(
+        lambda record: ask(client, args, record["prompt"]),
+        (record for record in read_prompts(args.prompts) if record["id"] not in earlier),
+        retries=RETRIES,
+        retry_on=(sdk.APIConnectionError, sdk.InternalServerError),
+        ordered=False,  # so that each reply is saved as soon as it comes
+        with_items=True,
+        return_exceptions=True,
+    )
+    try:
+        with (
+            args.replies.open("a", encoding="utf-8") as out,
+            tqdm(total=len(ids), initial=answered, unit="prompt") as bar,
+            draining_on_signal(batch),
+        ):
+            async with client, batch as results:
+                async for record, reply in results:
+                    if isinstance(reply, Exception):
+                        errors[type(reply).__name__] += 1
+                        tqdm.write(f"{record['id']!r} failed: {reply!r}", sys.stderr)
+                        if dooms_the_job(reply):
+                            results.stop()
+                    else:
+                        out.write(json.dumps({"id": record["id"], "reply": reply}) + "\n")
+                        out.flush()
+                        answered += 1
+                    stats = results.stats()
+                    bar.set_postfix(in_flight=stats.in_flight, failed=stats.failed, refresh=False)
+                    bar.update()
+    finally:
+        print(f"{answered} of {len(ids)} prompts answered, {len(earlier)} of them earlier")
+        print(f"{batch.stats().retried} retries, {time.monotonic() - began:.0f} s")
+        for name, count in errors.most_common():
+            print(f"{count} failed with {name}")
+        if answered < len(ids):
+            print(f"Run it again to send the other {len(ids) - answered}.")
+    return answered == len(ids)
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("prompts", type=Path, help="the JSONL file to read")
+    parser.add_argument("replies", type=Path, help="the JSONL file to add to")
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--sdk", choices=["openai", "anthropic"], default="openai")
+    parser.add_argument("--max-tokens", type=int, default=1024, help="the longest reply")
+    args = parser.parse_args(words)
+    if not args.prompts.exists():
+        parser.error(f"there is no file {args.prompts}")
+    return args
+
+
+async def demo() -> bool:
+    from llm_provider import Provider
+
+    async with Provider() as provider:
+        os.environ.update(OPENAI_BASE_URL=provider.url, OPENAI_API_KEY="none", no_proxy="127.0.0.1")
+        with tempfile.TemporaryDirectory() as folder:
+            prompts, replies = Path(folder, "prompts.jsonl"), Path(folder, "replies.jsonl")
+            prompts.write_text("".join(f'{{"prompt": "prompt {n}"}}\n' for n in range(1000)))
+            complete = await run(parse_arguments([str(prompts), str(replies), "--model=small"]))
+    print(f"{provider.refused} requests refused by a provider whose limits the job was not told")
+    return complete
+
+
 if __name__ == "__main__":
-    asyncio.run(main())
+    try:
+        complete = asyncio.run(run(parse_arguments(sys.argv[1:])) if sys.argv[1:] else demo())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0 if complete else 1)

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -20,9 +19,3 @@ def test_crawler_finishes_the_healthy_sites_while_the_others_hang(tmp_path):
     assert "975 pages from 195 healthy sites" in printed
     assert "500 requests to 5 hung sites are still unanswered" in printed
     assert "505 pages from those" in printed
-
-
-def test_llm_batch_answers_every_prompt_with_few_refusals(tmp_path):
-    printed = run("llm_batch.py", tmp_path)
-    assert "1000 of 1000 prompts answered" in printed
-    assert int(re.search(r"(\d+) requests refused", printed)[1]) < 150

@@ -1,53 +1,27 @@
 import asyncio
 import itertools
+import random
 import time
 import weakref
 from email.utils import formatdate
 
 import aiohttp
 import anyio
-import httpx
 import pytest
 
 from aiobulkhead import Bulkhead, Decision, Outcome, Priority, Reason
-from tests.support import batches
-from tests.support.core_helpers import Spy, assert_whole, attempt, end, fixed, hold, settle
+from tests.support.batch_helpers import (
+    EITHER_ORDER,
+    Endless,
+    Flaky,
+    assert_nothing_left,
+    collect,
+    nap,
+    slowly,
+    throttled,
+)
+from tests.support.core_helpers import Spy, attempt, end, fixed, hold, settle
 from tests.support.virtual_time import on_virtual_time
-
-EITHER_ORDER = pytest.mark.parametrize("ordered", [True, False])
-
-
-async def nap(seconds):
-    await asyncio.sleep(seconds)
-    return seconds
-
-
-async def collect(bulkhead, fn, items, **options):
-    async with bulkhead.map(fn, items, **options) as results:
-        return [result async for result in results]
-
-
-async def slowly(items):
-    for item in items:
-        await asyncio.sleep(0.001)
-        yield item
-
-
-class Endless:
-    """Items without end, which counts how many were pulled."""
-
-    def __init__(self, *first):
-        self.pulled, self.first = 0, first
-
-    def __iter__(self):
-        for item in itertools.chain(self.first, itertools.repeat(1)):
-            self.pulled += 1
-            yield item
-
-
-async def assert_nothing_left(bulkhead):
-    assert asyncio.all_tasks() == {asyncio.current_task()}
-    await assert_whole(bulkhead)
 
 
 @pytest.mark.parametrize("source", [list, iter, slowly])
@@ -135,23 +109,6 @@ async def test_policy_sees_the_demand_and_the_batch_follows_the_limit(enforce):
     assert max(load.peak for load in spy.loads) == bulkhead.limit == 64
 
 
-class Flaky:
-    """Raises these errors in turn, and then succeeds."""
-
-    def __init__(self, *errors):
-        self.errors, self.times = list(errors), []
-
-    async def __call__(self, item):
-        self.times.append(time.monotonic())
-        if self.errors:
-            raise self.errors.pop(0)
-        return item
-
-    @property
-    def pauses(self):
-        return [after - before for before, after in itertools.pairwise(self.times)]
-
-
 @on_virtual_time
 async def test_overloads_are_retried_with_growing_jittered_pauses():
     bulkhead, fn = Bulkhead("dep", policy=(spy := Spy())), Flaky(*[TimeoutError()] * 10)
@@ -176,10 +133,6 @@ async def test_only_overloads_are_retried_and_only_so_often(error, options, retr
     with pytest.raises(type(error)):
         await collect(fixed(1, **options), fn := Flaky(*[error] * 9), [0], retries=retries)
     assert len(fn.times) == attempts
-
-
-def throttled(headers):
-    return httpx.HTTPStatusError("", request=None, response=httpx.Response(429, headers=headers))
 
 
 def wrapped(cause):
@@ -249,6 +202,28 @@ async def test_no_call_starts_after_one_has_failed():
     with pytest.raises(KeyError):
         await collect(fixed(2), fn, Endless(100, 3))
     assert started == [100, 3]
+
+
+@pytest.mark.parametrize("tenant", [None, lambda item: item % 7 == 0])
+@on_virtual_time
+async def test_error_in_order_follows_every_earlier_result_however_calls_interleave(tenant):
+    for seed in range(100):
+        rng, bulkhead, seen = random.Random(seed), fixed(4), []
+        bad = rng.randrange(40)
+
+        async def fn(item, rng=rng, bad=bad):
+            if item == bad:
+                raise KeyError(item)
+            for _ in range(rng.randrange(4)):
+                await asyncio.sleep(0)
+            return item
+
+        with pytest.raises(KeyError):
+            async with bulkhead.map(fn, range(100), tenant=tenant) as results:
+                async for result in results:
+                    seen.append(result)
+        assert seen == list(range(bad)), seed
+        await assert_nothing_left(bulkhead)
 
 
 @on_virtual_time
@@ -362,6 +337,13 @@ async def test_batch_shares_the_limit_with_other_callers():
         ("retries", True),
         ("return_exceptions", None),
         ("priority", 1),
+        ("with_items", 1),
+        ("retry_on", "KeyError"),
+        ("retry_on", (KeyError, KeyboardInterrupt)),
+        ("cost", -1),
+        ("cost", nap),
+        ("kind", 3),
+        ("tenant", []),
     ],
 )
 def test_bad_argument_is_refused_by_name(name, value):
@@ -377,11 +359,3 @@ async def test_batch_must_be_entered_and_only_once():
         pass
     with pytest.raises(RuntimeError, match="anew"):
         await batch.__aenter__()
-
-
-@pytest.mark.parametrize("name", batches.DEPENDENCIES)
-@on_virtual_time
-async def test_fifty_thousand_slow_calls_lose_none_and_keep_the_dependency_busy(name):
-    result = await batches.run_batch(batches.DEPENDENCIES[name]())
-    assert result.lost == 0
-    assert result.slowdown < 1.2

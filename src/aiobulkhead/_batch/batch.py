@@ -1,0 +1,95 @@
+"""What `map` returns."""
+
+import inspect
+import time
+from collections.abc import Iterable
+from typing import Generic, Self, TypeVar
+
+from .._runtime.runtime import Runtime
+from .loops import current_loop
+from .options import Options
+from .progress import BatchStats
+from .run import END, Run
+from .tasks import TaskDriver
+from .threads import ThreadDriver
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Batch(Generic[T_co]):
+    """The results of `Bulkhead.map`. Enter it once, with `async with` or `with`, and iterate."""
+
+    def __init__(self, runtime: Runtime, options: Options) -> None:
+        self._run = Run(runtime, options)
+        self._tasks: TaskDriver | None = None
+        self._threads: ThreadDriver | None = None
+
+    def stop(self) -> None:
+        """Start nothing more, retries included. Calls in flight end, and are still yielded.
+
+        It returns at once, and is safe in a signal handler or from another thread. An item that
+        was waiting for a retry is yielded as its last error with `return_exceptions=True`, and
+        is otherwise left out, like those that were never called.
+        """
+        self._run.stop()
+
+    def stats(self) -> BatchStats:
+        """`done`, `failed`, `retried`, `in_flight` and `rate`. Safe wherever `stop` is."""
+        return self._run.progress.stats(time.monotonic())
+
+    async def __aenter__(self) -> Self:
+        self._check_unused()
+        if (loop := current_loop()) is None:
+            raise RuntimeError("`async with bulkhead.map(...)` needs asyncio or trio")
+        self._tasks = TaskDriver(self._run, loop)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._tasks is not None:
+            await self._tasks.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        if self._tasks is None:
+            raise RuntimeError("use `async with bulkhead.map(...) as results`, then `async for`")
+        result: T_co = await self._tasks.next()
+        if result is END:
+            raise StopAsyncIteration
+        return result
+
+    def __enter__(self) -> Self:
+        self._check_unused()
+        options = self._run.options
+        if inspect.iscoroutinefunction(options.fn):
+            raise TypeError("fn is async, so use `async with bulkhead.map(...)`")
+        if not isinstance(options.items, Iterable):
+            raise TypeError("items is an async iterable, so use `async with bulkhead.map(...)`")
+        if current_loop() is not None:
+            raise RuntimeError(
+                "a plain `with bulkhead.map(...)` would block this thread's event loop: "
+                "use `async with`, or run it on another thread"
+            )
+        self._threads = ThreadDriver(self._run, iter(options.items))
+        self._threads.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._threads is not None:
+            self._threads.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        if self._threads is None:
+            raise RuntimeError("use `with bulkhead.map(...) as results`, then `for`")
+        result: T_co = self._threads.next()
+        if result is END:
+            raise StopIteration
+        return result
+
+    def _check_unused(self) -> None:
+        if self._tasks is not None or self._threads is not None:
+            raise RuntimeError("call map() anew for each `with` or `async with`")
