@@ -65,8 +65,8 @@ async def ask(client, args, prompt: str) -> str:
 def dooms_the_job(error: Exception) -> bool:
     """A bad key, an unknown model or an empty account would fail every prompt."""
     no_money = ("insufficient_quota", "enforced_spend_limit_reached", "credit balance is too low")
-    status = getattr(error, "status_code", None)
-    return status in (401, 402, 403, 404) or any(words in str(error) for words in no_money)
+    status, body = getattr(error, "status_code", None), str(getattr(error, "body", ""))
+    return status in (401, 402, 403, 404) or any(words in body for words in no_money)
 
 
 def read_prompts(path: Path) -> Iterator[dict]:
