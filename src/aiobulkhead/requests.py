@@ -183,7 +183,7 @@ class _Body(urllib3.HTTPResponse):
             raise
         finally:
             self._reading = False
-        self._call.saw(chunk or b"")
+        self._call.saw(chunk if isinstance(chunk, bytes) else b"")
         if self.isclosed():
             self._call.end()
         return chunk

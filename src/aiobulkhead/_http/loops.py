@@ -100,7 +100,7 @@ if hasattr(os, "register_at_fork"):
 def current_loop() -> Loop:
     kind: type[Loop]
     try:
-        native: object = asyncio.get_running_loop()
+        native: Any = asyncio.get_running_loop()
         kind = _Asyncio
     except RuntimeError:
         if "trio" not in sys.modules:
