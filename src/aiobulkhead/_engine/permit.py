@@ -22,6 +22,8 @@ NEW, WAITING, HANDED, RUNNING, ENDED = range(5)
 class Permit(ABC):
     """What `async with bulkhead as permit` and `with bulkhead as permit` give."""
 
+    __slots__ = ()
+
     @abstractmethod
     def report(self, outcome: Outcome) -> None:
         """Say how the call went. The first report also stops the latency clock."""
@@ -57,12 +59,22 @@ class Issuer(Protocol):
 
 
 class Ticket(Permit):
-    """A call from its arrival to its end. What most calls leave alone has its default here."""
+    """A call from its arrival to its end."""
+
+    # What every call uses has a slot. The rest costs a call nothing until it is set.
+    __slots__ = (
+        *("_issuer", "max_wait", "priority", "kind", "tenant", "constraint", "state"),
+        *("began", "concurrency", "latency", "outcome", "loop", "owner", "__dict__", "__weakref__"),
+    )
+
+    # Set on the way in.
+    began: float
+    concurrency: int  # calls in flight, itself included
+    loop: Any  # the asyncio loop whose closing would abandon it, or None
+    owner: int  # identifies its task or thread, without keeping that alive
 
     cost = FREE
     patient = False  # exempt from max_waiting, and never displaced
-    began = 0.0
-    concurrency = 0  # calls in flight when it was admitted, itself included
     on_hold = False  # it has its slot but waits for something else, so the policy must not see it
     sent: int | None = None
     received: int | None = None
@@ -74,10 +86,6 @@ class Ticket(Permit):
     arrived = 0.0
     alarm = inf  # when its waiter should look again, though nobody has woken it
     refusal: BulkheadFull | None = None
-
-    # For the runtime.
-    loop: Any = None  # the asyncio loop whose closing would abandon it
-    owner = 0  # identifies its task or thread, without keeping that alive
 
     def __init__(
         self,
@@ -94,6 +102,8 @@ class Ticket(Permit):
         self.tenant = tenant
         self.constraint: Any = None  # a Constraint on this call alone
         self.state = NEW
+        self.loop = None
+        self.began = 0.0
         self.latency: float | None = None
         self.outcome: Outcome | None = None
 
