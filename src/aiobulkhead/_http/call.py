@@ -9,6 +9,7 @@ from .._retry_after import retry_after
 from .._types import BulkheadFull, Outcome
 from .loops import Loop
 from .pause import pause
+from .rate_limits import Claim
 from .reply import Decoder, Reply
 from .slots import Slot
 
@@ -40,7 +41,9 @@ class Call:
 
     __slots__ = ("_claim", "_loop", "_reply", "_rules", "_sent", "_slot")
 
-    def __init__(self, rules: Rules, slot: Slot | None, sent: bytes = b"", claim: Any = None):
+    def __init__(
+        self, rules: Rules, slot: Slot | None, sent: bytes = b"", claim: Claim | None = None
+    ) -> None:
         self._rules, self._slot, self._sent, self._claim = rules, slot, sent, claim
         self._reply: Reply | None = None
         self._loop: Loop | None = None

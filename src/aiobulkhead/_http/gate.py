@@ -13,6 +13,7 @@ from .._runtime.waiters import current_task, running_loop, trio_task
 from .._types import BulkheadFull, Outcome, Priority
 from .call import Call, Outgoing, Rules
 from .hosts import AS_THE_REQUEST_SAYS, HostGroup, host_defaults
+from .rate_limits import follow
 from .reply import content_length
 from .routes import Routes
 from .slots import BorrowedSlot, Lenders, OwnSlot, Slot
@@ -93,6 +94,8 @@ class Gate:
         ticket = runtime.ticket(max_wait, priority, kind, tenant, None)
         ticket.sent = content_length(headers) if body is None else len(body)
         claim = None
+        if self._follows_quotas:
+            claim = follow(runtime.limiter, ticket, method, target, headers, body or b"")
 
         if (loop := running_loop()) is not None:
             keep_ticking(group)
