@@ -5,10 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from .bucket import Bucket
 from .budget import Budget
 from .headers import Reading, Scope
 from .pacer import Pacer
 from .request import Request
+from .window import Window
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -67,41 +69,56 @@ class Account:
         route, presumed = self._in_flight[request]
         status, overload, readings, asked = answer
         refused = status == 429 or (overload and status in (403, 503))
-        stated = [(self._budget_for(reading), reading) for reading in readings]
+        stated = [(self._budget_for(each, request, asked), each) for each in readings]
         if stated:
             self._map(route, [budget for budget, _ in stated], readings[0].scope)
-        elif status < 300 and presumed and route not in self._by_route:
-            remember(self._by_route, route, [], MOST_ROUTES)  # it has no quota after all
+        elif status < 300 and presumed:
+            # Some servers state a quota only when they refuse, so one's own route keeps it a while.
+            known = [b for b in self._by_route.get(route, ()) if not b.is_stale(now)]
+            remember(self._by_route, route, known, MOST_ROUTES)
         for budget, reading in stated:
             budget.read(reading, request, refused, now)
         for budget in presumed:
             if refused or budget not in self._budgets_of(route):
                 budget.refund(request)
-        if not refused:
-            if not overload:
-                self._pacer.accepted(request.sent, now)
-            return False
-        if not overload:
-            return False
-        culprits = [(b, reading) for b, reading in stated if b.explains(reading, request)]
-        for budget, reading in culprits:
-            budget.refused(reading, request, asked, now)
-        if stated:
-            return bool(culprits)
-        paced = self._pacer.gap > 0
-        self._pacer.refused(request.sent, asked, now)
-        return paced
+        if not (refused or overload):
+            self._pacer.accepted(request.sent, now)
+        return refused and overload and self._explain(request, stated, asked, now)
+
+    def _explain(
+        self,
+        request: Request,
+        stated: list[tuple[Budget, Reading]],
+        asked: float | None,
+        now: float,
+    ) -> bool:
+        if not stated:
+            paced = self._pacer.gap > 0
+            self._pacer.refused(request.sent, asked, now)
+            return paced
+        if spent := [(b, reading) for b, reading in stated if b.explains(reading, request)]:
+            for budget, reading in spent:
+                budget.close(reading, request, asked, now)
+            return True
+        for budget, reading in stated:
+            if asked and reading.no_bursts and isinstance(budget, Bucket):
+                budget.smooth(now)
+        return False
 
     def _budgets_of(self, route: str) -> list[Budget]:
         if (budgets := self._by_route.get(route)) is not None:
             return budgets
         return self._by_route.get(_section(route)) or self._by_route.get(_ANY_ROUTE, [])
 
-    def _budget_for(self, reading: Reading) -> Budget:
+    def _budget_for(self, reading: Reading, request: Request, asked: float | None) -> Budget:
         # Endpoints that state different limits under one name have a quota each.
         key = reading.name, 0 if math.isnan(reading.limit) else reading.limit
-        budget = self._budgets.get(key) or Budget(f"{reading.name}{self._owner}", reading)
-        return remember(self._budgets, key, budget, MOST_BUDGETS)
+        budget, label = self._budgets.get(key), f"{reading.name}{self._owner}"
+        # A bucket would have room for a small request long before it is full.
+        small = reading.remaining < request.weight(reading.unit) < reading.limit / 4
+        if not reading.steady or (small and asked and 1 < reading.reset <= asked):
+            budget = budget if isinstance(budget, Window) else Window(label, reading)
+        return remember(self._budgets, key, budget or Bucket(label, reading), MOST_BUDGETS)
 
     def _map(self, route: str, budgets: list[Budget], scope: Scope) -> None:
         if self._by_route.get(route) == budgets:

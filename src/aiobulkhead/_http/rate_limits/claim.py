@@ -9,11 +9,10 @@ from ..._engine.constraint import Constraint, Slots
 from ..._engine.limiter import Limiter
 from ..._engine.permit import Ticket
 from ..._evidence import lower_case
-from ..._retry_after import retry_after
+from ..._retry_after import LONGEST_PAUSE, retry_after
 from ..._types import Outcome, Reason
 from ..routes import Routes
 from .account import Account, Answer
-from .budget import LONGEST_WAIT
 from .headers import readings
 from .request import Request, key_digest, model_of
 
@@ -107,8 +106,11 @@ class Claim(Constraint):
     def answered(self, status: int, headers: Mapping[str, str], outcome: Outcome) -> bool:
         """Learn from a response. True if it is a refusal that a quota explains."""
         overload = outcome is Outcome.OVERLOAD
-        asked = retry_after(headers, longest=LONGEST_WAIT) if overload else None
-        answer = Answer(status, overload, readings(lower_case(headers)), asked)
+        stated = readings(lower_case(headers))
+        # A longer Retry-After than usual is believed only as far as a reset bears it out.
+        longest = max([LONGEST_PAUSE, *(reading.reset for reading in stated)])
+        asked = retry_after(headers, longest=longest) if overload else None
+        answer = Answer(status, overload, stated, asked)
         self._limiter.update(self._learn, answer)
         return self._explained
 

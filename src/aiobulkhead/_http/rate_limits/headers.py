@@ -46,6 +46,7 @@ class Reading:
     steady: bool = False  # a bucket that refills all the time, not a window that refills at once
     unit: Unit = Unit.REQUESTS
     scope: Scope = Scope.HOST
+    no_bursts: bool = False  # it may be enforced over a shorter time than it states
     dated: bool = False  # the reset was a time, so it counts from the response and from no earlier
 
     def is_plausible(self) -> bool:
@@ -77,11 +78,21 @@ def _openai(headers: Mapping[str, str]) -> Iterator[Reading]:
         if remaining := headers.get(f"x-ratelimit-remaining-{name}"):
             limit = parse_number(headers.get(f"x-ratelimit-limit-{name}", "0"))
             text = headers.get(f"x-ratelimit-reset-{name}", "")
-            tokens = Unit.TOKENS if math.isnan(parse_number(text)) else Unit.TOKENS_SUMMED
+            azure = not math.isnan(parse_number(text))
+            tokens = Unit.TOKENS_SUMMED if azure else Unit.TOKENS
             unit = tokens if name == "tokens" else Unit.REQUESTS
             reset, dated = _reset(text, headers)
             if limit > 0:
-                yield Reading(name, limit, parse_number(remaining), reset, True, unit, dated=dated)
+                yield Reading(
+                    name,
+                    limit,
+                    parse_number(remaining),
+                    reset,
+                    True,
+                    unit,
+                    no_bursts=azure,
+                    dated=dated,
+                )
 
 
 _ANTHROPIC_UNITS = {
