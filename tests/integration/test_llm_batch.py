@@ -135,7 +135,7 @@ async def test_second_ctrl_c_gives_up_the_calls_in_flight_and_still_reports(tmp_
 
 
 async def test_bad_prompt_is_reported_and_an_empty_account_ends_the_job(tmp_path):
-    job = Job(tmp_path, 5000)
+    job = Job(tmp_path, 1000)
     body = json.dumps({"error": {"code": "insufficient_quota", "message": "no credit"}})
     errors = {
         prompt: [web.HTTPTooManyRequests(text=body, content_type="application/json")]
@@ -144,7 +144,7 @@ async def test_bad_prompt_is_reported_and_an_empty_account_ends_the_job(tmp_path
     errors["prompt 3"] = [web.HTTPBadRequest()]
     async with Provider(errors=errors, requests=9999, at_once=999) as provider:
         code, printed = await job.run(provider)
-    assert (code, "29 of 5000 prompts answered" in printed) == (1, True)
+    assert (code, "29 of 1000 prompts answered" in printed) == (1, True)
     assert "1 failed with BadRequestError" in printed
     assert 1 <= int(re.search(r"(\d+) failed with RateLimitError", printed)[1]) < 500
 

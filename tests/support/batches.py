@@ -4,11 +4,11 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from aiobulkhead import Bulkhead
+from aiobulkhead import Bulkhead, Fixed, Quota
 
 CALLS, SECONDS, RETRIES = 50_000, 10, 10
 
@@ -59,10 +59,12 @@ class Result:
     slowdown: float  # the time taken, to the ideal
 
 
-async def run_batch(dependency: Dependency, ordered: bool = True) -> Result:
+async def run_batch(
+    dependency: Dependency, ordered: bool = True, quotas: Sequence[Quota] = ()
+) -> Result:
     random.seed(0)  # the jitter of retries
     began, done = time.monotonic(), set()
-    async with Bulkhead("batch").map(
+    async with Bulkhead("batch", quotas=quotas).map(
         dependency.call, range(CALLS), ordered=ordered, retries=RETRIES, return_exceptions=True
     ) as results:
         async for result in results:
@@ -70,3 +72,19 @@ async def run_batch(dependency: Dependency, ordered: bool = True) -> Result:
                 done.add(result)
     slowdown = (time.monotonic() - began) * dependency.rate / CALLS
     return Result(CALLS - len(done), dependency.refused / dependency.requests, slowdown)
+
+
+async def slowdown_by_one_pause(limit: int, seconds: float, pause: int) -> float:
+    """The worst case in order: the first item is told to wait as long as the whole job takes."""
+    refusals = [TooManyRequests(pause)]
+
+    async def call(item: int) -> None:
+        if refusals:
+            raise refusals.pop()
+        await asyncio.sleep(seconds)
+
+    bulkhead, began = Bulkhead("batch", policy=Fixed(), initial_limit=limit), time.monotonic()
+    async with bulkhead.map(call, range(round(pause * limit / seconds)), retries=1) as results:
+        async for _ in results:
+            pass
+    return (time.monotonic() - began) / pause

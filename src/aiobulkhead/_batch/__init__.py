@@ -32,10 +32,12 @@ class Maps:
 
     _runtime: Runtime
 
+    # For an async `fn`, and then the same four for a plain one.
+
     @overload
     def map(
         self,
-        fn: Callable[[Item], Awaitable[T] | T],
+        fn: Callable[[Item], Awaitable[T]],
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         return_exceptions: Literal[False] = ...,
@@ -46,7 +48,7 @@ class Maps:
     @overload
     def map(
         self,
-        fn: Callable[[Item], Awaitable[T] | T],
+        fn: Callable[[Item], Awaitable[T]],
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         return_exceptions: bool,
@@ -57,7 +59,7 @@ class Maps:
     @overload
     def map(
         self,
-        fn: Callable[[Item], Awaitable[T] | T],
+        fn: Callable[[Item], Awaitable[T]],
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         return_exceptions: Literal[False] = ...,
@@ -68,8 +70,52 @@ class Maps:
     @overload
     def map(
         self,
-        fn: Callable[[Item], Awaitable[T] | T],
+        fn: Callable[[Item], Awaitable[T]],
         items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        return_exceptions: bool,
+        with_items: Literal[True],
+        **options: Unpack[_MapOptions[Item]],
+    ) -> Batch[tuple[Item, T | Exception]]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], T],
+        items: Iterable[Item],
+        *,
+        return_exceptions: Literal[False] = ...,
+        with_items: Literal[False] = ...,
+        **options: Unpack[_MapOptions[Item]],
+    ) -> Batch[T]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], T],
+        items: Iterable[Item],
+        *,
+        return_exceptions: bool,
+        with_items: Literal[False] = ...,
+        **options: Unpack[_MapOptions[Item]],
+    ) -> Batch[T | Exception]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], T],
+        items: Iterable[Item],
+        *,
+        return_exceptions: Literal[False] = ...,
+        with_items: Literal[True],
+        **options: Unpack[_MapOptions[Item]],
+    ) -> Batch[tuple[Item, T]]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], T],
+        items: Iterable[Item],
         *,
         return_exceptions: bool,
         with_items: Literal[True],
