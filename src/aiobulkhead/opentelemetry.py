@@ -1,6 +1,8 @@
 """Metrics for OpenTelemetry, on its official API."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Self
 from weakref import WeakKeyDictionary
 
 try:
@@ -11,9 +13,10 @@ except ImportError as error:
         " pip install 'aiobulkhead[opentelemetry]'"
     ) from error
 
-from . import _metrics
 from ._bulkhead import Bulkhead
 from ._group import BulkheadGroup
+from ._metrics import catalog
+from ._metrics.roster import MAX_NAMES, Roster
 from ._types import Outcome, Reason
 
 __all__ = ["instrument"]
@@ -23,11 +26,15 @@ def instrument(
     source: Bulkhead | BulkheadGroup,
     *,
     meter_provider: metrics.MeterProvider | None = None,
-    max_names: int = _metrics.MAX_NAMES,
+    max_names: int = MAX_NAMES,
 ) -> None:
-    """Export a bulkhead, or a group's present and future members. Call it once for each source.
+    """Export a bulkhead's metrics.
 
-    The members of a group beyond the first `max_names` are summed under the name "(other)".
+    Args:
+        source: A bulkhead, or a group for its present and future members.
+        meter_provider: By default the global one, which may be set before or after.
+        max_names: How many of a group's members get an attribute of their own. The rest are
+            summed under "(other)".
     """
     default = metrics.get_meter_provider()
     provider = default if meter_provider is None else meter_provider
@@ -43,32 +50,50 @@ def instrument(
 
 class _Instruments:
     def __init__(self, meter: metrics.Meter) -> None:
-        self.roster = _metrics.Roster(partial(_Series, self))
-        for name, text in _metrics.GAUGES.items():
-            callbacks = [partial(self._read, name)]
-            meter.create_observable_up_down_counter(
-                f"aiobulkhead.{name}", callbacks, "{call}", text
+        self.roster = Roster(partial(_Series, self))
+        for gauge in catalog.GAUGES:
+            # A back end may add up an up-down counter over processes, which a time must not be.
+            create: Callable[..., object] = (
+                meter.create_observable_gauge
+                if gauge.merge is max
+                else meter.create_observable_up_down_counter
+            )
+            create(
+                f"aiobulkhead.{gauge.name}", [partial(self._read, gauge)], gauge.unit, gauge.text
             )
         counter = partial(meter.create_counter, unit="{call}")
-        self.calls = counter("aiobulkhead.calls", description=_metrics.CALLS)
-        self.refusals = counter("aiobulkhead.refusals", description=_metrics.REFUSALS)
+        self.calls = counter("aiobulkhead.calls", description=catalog.CALLS)
+        self.refusals = counter("aiobulkhead.refusals", description=catalog.REFUSALS)
         self.unenforced_refusals = counter(
-            "aiobulkhead.unenforced_refusals", description=_metrics.UNENFORCED
+            "aiobulkhead.unenforced_refusals", description=catalog.UNENFORCED
+        )
+        self.dependency_refusals = counter(
+            "aiobulkhead.dependency_refusals", description=catalog.DEPENDENCY_REFUSALS
         )
         histogram = partial(
-            meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_metrics.BUCKETS
+            meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=catalog.BUCKETS
         )
-        self.latency = histogram("aiobulkhead.call.duration", description=_metrics.LATENCY)
-        self.wait = histogram("aiobulkhead.wait.duration", description=_metrics.WAIT)
+        self.latency = histogram("aiobulkhead.call.duration", description=catalog.LATENCY)
+        self.wait = histogram("aiobulkhead.wait.duration", description=catalog.WAIT)
 
-    def _read(self, gauge: str, options: metrics.CallbackOptions) -> list[metrics.Observation]:
-        values = self.roster.gauge(gauge).items()
-        return [metrics.Observation(value, {"aiobulkhead.name": label}) for label, value in values]
+    def _read(self, gauge: catalog.Gauge, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        names = "aiobulkhead.name", f"aiobulkhead.{gauge.detail}"
+        return [
+            metrics.Observation(value, dict(zip(names, labels, strict=False)))
+            for labels, value in self.roster.read(gauge).items()
+        ]
 
 
 class _Series:
     def __init__(self, instruments: _Instruments, label: str) -> None:
         self._instruments, self._name = instruments, {"aiobulkhead.name": label}
+
+    def observer(self) -> Self:
+        return self
+
+    def dependency_refused(self, dependency: str) -> None:
+        attributes = {**self._name, "aiobulkhead.dependency": dependency}
+        self._instruments.dependency_refusals.add(1, attributes)
 
     def admitted(self, waited: float) -> None:
         self._instruments.wait.record(waited, self._name)

@@ -1,110 +1,136 @@
 """Metrics for Prometheus, on its official client."""
 
-from bisect import bisect_left
+import os
+import threading
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import accumulate
-from weakref import WeakKeyDictionary
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, ref
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Metric, core
+    from prometheus_client.multiprocess import MultiProcessCollector
     from prometheus_client.registry import Collector
 except ImportError as error:
     raise ImportError(
         "aiobulkhead.prometheus needs prometheus-client: pip install 'aiobulkhead[prometheus]'"
     ) from error
 
-from . import _metrics
 from ._bulkhead import Bulkhead
 from ._group import BulkheadGroup
-from ._types import Outcome, Reason
+from ._metrics.catalog import GAUGES
+from ._metrics.prometheus import FAMILIES, SUM, Family, Series, Store, gauge_labels, gauge_name
+from ._metrics.roster import MAX_NAMES, Roster
+
+if TYPE_CHECKING:
+    from ._metrics.multiprocess import Worker
 
 __all__ = ["instrument"]
 
-_BOUNDS = [*(str(float(bound)) for bound in _metrics.BUCKETS), "+Inf"]
+# Read once, as the client does: it chooses its own mode when it is imported.
+_DIRECTORY = os.environ.get("PROMETHEUS_MULTIPROC_DIR", os.environ.get("prometheus_multiproc_dir"))  # noqa: SIM112
 
 
 def instrument(
     source: Bulkhead | BulkheadGroup,
     *,
     registry: CollectorRegistry = REGISTRY,
-    max_names: int = _metrics.MAX_NAMES,
+    max_names: int = MAX_NAMES,
 ) -> None:
-    """Export a bulkhead, or a group's present and future members. Call it once for each source.
+    """Export a bulkhead's metrics. With `PROMETHEUS_MULTIPROC_DIR` set, they also go there.
 
-    The members of a group beyond the first `max_names` are summed under the name "(other)".
+    Args:
+        source: A bulkhead, or a group for its present and future members.
+        registry: Where this process's metrics are registered.
+        max_names: How many of a group's members get a label of their own. The rest are summed
+            under "(other)".
     """
     if not isinstance(registry, CollectorRegistry):
         raise TypeError(f"registry must be a CollectorRegistry, not {registry!r}")
-    if registry not in _collectors:  # a registry takes each metric's name only once
-        collector = _Collector()
-        registry.register(collector)
-        _collectors[registry] = collector
-    _collectors[registry].roster.watch(source, max_names)
+    with _lock:
+        worker = _worker(_DIRECTORY) if _DIRECTORY and os.name == "posix" else None
+        if registry not in _rosters:  # a registry takes each metric's name only once
+            if worker is None:
+                collector = _Collector(Roster(partial(Series, Store())))
+            else:
+                collector = _WorkersCollector(worker.roster, registry)
+            registry.register(collector)
+            _rosters[registry] = collector.roster
+    _rosters[registry].watch(source, max_names)
+    if worker is not None:
+        worker.start()
 
 
-class _Histogram:
-    def __init__(self) -> None:
-        self.counts, self.sum = [0] * len(_BOUNDS), 0.0
+@cache
+def _worker(directory: str) -> "Worker":
+    from ._metrics.multiprocess import Worker  # needs fcntl, which Windows lacks
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_metrics.BUCKETS, seconds)] += 1
-        self.sum += seconds
-
-
-class _Series:
-    """Plain numbers: the client's own metrics take a lock a call, and outlive their bulkhead."""
-
-    def __init__(self) -> None:
-        # All start at 0, since rate() misses the increase with which a series appears.
-        self.calls = dict.fromkeys(Outcome, 0)
-        self.refusals = dict.fromkeys(Reason, 0)
-        self.unenforced_refusals = dict.fromkeys(Reason, 0)
-        self.latency, self.wait = _Histogram(), _Histogram()
-
-    def admitted(self, waited: float) -> None:
-        self.wait.add(waited)
-
-    def refused(self, reason: Reason, enforced: bool) -> None:
-        (self.refusals if enforced else self.unenforced_refusals)[reason] += 1
-
-    def ended(self, outcome: Outcome, latency: float) -> None:
-        self.calls[outcome] += 1
-        if outcome is not Outcome.IGNORE:
-            self.latency.add(latency)
+    return Worker(Path(directory).absolute())
 
 
 class _Collector(Collector):
-    def __init__(self) -> None:
-        self.roster = _metrics.Roster(lambda label: _Series())
+    def __init__(self, roster: Roster[Series]) -> None:
+        self.roster = roster
+
+    def describe(self) -> Iterator[Metric]:
+        """So that every registry knows the names, and can filter by them."""
+        return self._metrics()
 
     def collect(self) -> Iterator[Metric]:
-        for name, text in _metrics.GAUGES.items():
-            gauge = core.GaugeMetricFamily(f"aiobulkhead_{name}", text, labels=["bulkhead"])
-            for label, value in self.roster.gauge(name).items():
-                gauge.add_metric([label], value)
-            yield gauge
-        everyone = self.roster.series().items()
-        for name, by, text in (
-            ("calls", "outcome", _metrics.CALLS),
-            ("refusals", "reason", _metrics.REFUSALS),
-            ("unenforced_refusals", "reason", _metrics.UNENFORCED),
-        ):
-            counter = core.CounterMetricFamily(f"aiobulkhead_{name}", text, labels=["bulkhead", by])
-            for label, series in everyone:
-                for kind, count in getattr(series, name).items():
-                    counter.add_metric([label, kind.value], count)
-            yield counter
-        for name, text in (("latency", _metrics.LATENCY), ("wait", _metrics.WAIT)):
-            histogram = core.HistogramMetricFamily(
-                f"aiobulkhead_{name}", text, labels=["bulkhead"], unit="seconds"
+        return (metric for metric in self._metrics() if metric.samples)
+
+    def _metrics(self) -> Iterator[Metric]:
+        for gauge in GAUGES:
+            metric = core.GaugeMetricFamily(
+                gauge_name(gauge), gauge.text, labels=gauge_labels(gauge)
             )
-            for label, series in everyone:
-                times = getattr(series, name)
-                buckets = list(zip(_BOUNDS, accumulate(times.counts), strict=True))
-                histogram.add_metric([label], buckets, times.sum)
-            yield histogram
+            for labels, value in self.roster.read(gauge).items():
+                metric.add_metric(labels, value)
+            yield metric
+        everyone = self.roster.series()
+        for family in FAMILIES:
+            counts = {label: series.counts(family) for label, series in everyone.items()}
+            yield (_counter if family.type == "counter" else _histogram)(family, counts)
 
-    describe = collect  # so that every registry knows the names, and can filter by them
+
+class _WorkersCollector(_Collector):
+    """Gives way to a `MultiProcessCollector` in its registry, which exports the same names."""
+
+    def __init__(self, roster: Roster[Series], registry: CollectorRegistry) -> None:
+        super().__init__(roster)
+        self._registry = ref(registry)
+
+    def describe(self) -> Iterator[Metric]:
+        return iter(())
+
+    def collect(self) -> Iterator[Metric]:
+        # A registry has no public list of its collectors.
+        others = list(getattr(self._registry(), "_collector_to_names", ()))
+        if not any(isinstance(other, MultiProcessCollector) for other in others):
+            yield from super().collect()
 
 
-_collectors: WeakKeyDictionary[CollectorRegistry, _Collector] = WeakKeyDictionary()
+def _counter(family: Family, counts: dict[str, dict[str, float]]) -> Metric:
+    metric = core.CounterMetricFamily(family.name, family.text, labels=["bulkhead", family.detail])
+    for label, by_value in counts.items():
+        for value, count in by_value.items():
+            metric.add_metric([label, value], count)
+    return metric
+
+
+def _histogram(family: Family, counts: dict[str, dict[str, float]]) -> Metric:
+    metric = core.HistogramMetricFamily(
+        family.name, family.text, labels=["bulkhead"], unit="seconds"
+    )
+    for label, buckets in counts.items():
+        total = buckets.pop(SUM)
+        metric.add_metric(
+            [label], [*zip(buckets, accumulate(buckets.values()), strict=True)], total
+        )
+    return metric
+
+
+_rosters: WeakKeyDictionary[CollectorRegistry, Roster[Series]] = WeakKeyDictionary()
+_lock = threading.Lock()

@@ -1,0 +1,1 @@
+"""What the metrics back ends share."""
