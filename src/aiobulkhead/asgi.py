@@ -1,37 +1,42 @@
 """ASGI middleware that sheds the load which the service itself cannot take."""
 
-import asyncio
-import sys
-import time
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Unpack
+
+import anyio
 
 from . import _checks
-from ._bulkhead import Bulkhead
-from ._engine.permit import Permit
+from ._bulkhead import runtime_of
+from ._engine.permit import Ticket
 from ._group import BulkheadGroup
-from ._outcome import outcome_of_status
-from ._types import Outcome, Priority, is_refusal
+from ._http.routes import Routes
+from ._runtime.runtime import Runtime
+from ._serving.arrivals import Arrivals
+from ._serving.exchange import App, Exchange, Scope, Send, header
+from ._serving.inbox import Inbox, Receive
+from ._serving.options import GroupOptions, bare_paths, group_for
+from ._serving.refusals import DependencyRefusals, only_refusals, refusal_in
+from ._types import Outcome, Priority
 
 __all__ = ["BulkheadMiddleware"]
 
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
-
-# Connections taken from the accept queue, for each slot, before the admitted requests run.
-# Lower lets that queue grow at a smaller overload; higher spends more of a flood on refusing.
-MOST_DRAINED = 10
-REFUSAL = b"The service is overloaded. Try again later.\n"
-
 
 class BulkheadMiddleware:
-    """Answers 503 to the HTTP requests beyond the limit. `options` are `Bulkhead`'s.
+    """Answers 503 to the HTTP requests beyond the limit, on asyncio or trio.
 
-    `key` and `priority` are functions of the ASGI scope; a key of None bypasses the bulkhead.
-    `exempt` holds paths that bypass it, or is a function of the scope that says so.
+    Args:
+        app: The ASGI application.
+        group: Holds the bulkheads. By default a new one, kept as `group`.
+        key: Maps the ASGI scope to a bulkhead's name, or to None to bypass the limit. By default
+            every request goes to the one named "asgi".
+        priority: Maps the scope to a `Priority`. By default all are `NORMAL`.
+        kind: Maps the scope to a class of requests that cost about the same, or to None. By
+            default it is the method and the path with its ids collapsed: `GET /users/{}`.
+        tenant: Maps the scope to whoever the request is for, or to None. Tenants get fair shares
+            when slots are short.
+        exempt: Paths that bypass the limit, or a function of the scope that says so.
+        retry_after: Whole seconds for the Retry-After header, when no quota gives the true wait.
+        **options: `BulkheadGroup`'s, for the new group.
     """
 
     def __init__(
@@ -41,144 +46,104 @@ class BulkheadMiddleware:
         group: BulkheadGroup | None = None,
         key: Callable[[Scope], str | None] | None = None,
         priority: Callable[[Scope], Priority] | None = None,
+        kind: Callable[[Scope], str | None] | None = None,
+        tenant: Callable[[Scope], Hashable] | None = None,
         exempt: Iterable[str] | Callable[[Scope], bool] = (),
         retry_after: int = 1,
-        **options: Any,
+        **options: Unpack[GroupOptions],
     ) -> None:
         if not callable(app):
             raise TypeError(f"app must be an ASGI application, not {app!r}")
-        if group is not None and not isinstance(group, BulkheadGroup):
-            raise TypeError(f"group must be a BulkheadGroup, not {group!r}")
-        if group is not None and options:
-            raise TypeError(f"{', '.join(options)} would be ignored: set it on the given group")
         _checks.optional_function("key", key)
         _checks.optional_function("priority", priority)
+        _checks.optional_function("kind", kind)
+        _checks.optional_function("tenant", tenant)
         self.app = app
-        self.group = group or BulkheadGroup(**options)
+        self.group = group_for(group, options)
+        routes = Routes()
         self._key = key or (lambda scope: "asgi")
         self._priority = priority or (lambda scope: Priority.NORMAL)
+        self._kind = kind or (lambda scope: routes.kind(scope.get("method", ""), scope["path"]))
+        self._tenant = tenant or (lambda scope: None)
         self._exempt = exempt if callable(exempt) else _is_among(exempt)
         self._retry_after = _checks.whole("retry_after", retry_after, minimum=0)
-        self._arrivals = 0
+        self._arrivals, self._log = Arrivals(), DependencyRefusals()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await self._serve(scope, _Exchange(receive, send, self._retry_after))
+            exchange = Exchange(scope, receive, send, self._retry_after, self._log)
+            try:
+                await self._serve(scope, exchange)
+            except Exception as exc:
+                if not exchange.started and (refusal := refusal_in(exc)):
+                    await exchange.refuse(refusal)
+                if not (exchange.refused and only_refusals(exc)):
+                    raise
         elif scope["type"] == "lifespan":
             async with self.group:
                 await self.app(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 
-    async def _serve(self, scope: Scope, exchange: "_Exchange") -> None:
-        self._arrivals += 1
-        name = None if self._exempt(scope) else self._key(scope)
-        try:
-            if name is None:
-                await exchange.run(self.app, scope)
-            else:
-                bulkhead = self.group.bulkhead(name)
-                async with bulkhead.acquire(priority=self._priority(scope)) as exchange.permit:
-                    await self._let_the_queue_in(bulkhead)
-                    await exchange.run(self.app, scope)
-        except Exception as exc:
-            if is_refusal(exc) and not exchange.started:
-                await exchange.refuse()
-            if not (exchange.refused and _only_refusals(exc)):
-                raise
+    async def _serve(self, scope: Scope, exchange: Exchange) -> None:
+        self._arrivals.count += 1
+        if self._exempt(scope) or (name := self._key(scope)) is None:
+            return await exchange.run(self.app)
+        bulkhead = exchange.bulkhead = self.group.bulkhead(name)
+        runtime = runtime_of(bulkhead)
+        ticket = exchange.ticket = runtime.ticket(
+            bulkhead.max_wait, self._priority(scope), self._kind(scope), self._tenant(scope), None
+        )
+        if not runtime.try_acquire(ticket):
+            if ticket.max_wait != 0:
+                return await self._queue(runtime, ticket, exchange)
+            await runtime.wait(ticket)
+        await self._run(runtime, ticket, exchange)
 
-    async def _let_the_queue_in(self, bulkhead: Bulkhead) -> None:
-        """Make the requests that wait for the CPU meet the limit, and their wait count as latency.
-
-        A handler that never awaits would otherwise always be the only call in flight.
-        """
-        await asyncio.sleep(0)  # lets in all that were read in the same turn of the loop
-        # uvloop accepts only one new connection a turn, so go on while they come one at a time.
-        for _ in range(MOST_DRAINED * max(1, bulkhead.limit)):
-            before = self._arrivals
-            await asyncio.sleep(0)
-            if self._arrivals != before + 1:
-                return
-
-
-class _Exchange:
-    """One request. Stands between the server and the app, and tells the permit what passes."""
-
-    def __init__(self, receive: Receive, send: Send, retry_after: int) -> None:
-        self._receive, self._send, self._retry_after = receive, send, retry_after
-        self.permit: Permit | None = None  # stays None if the request bypasses the bulkhead
-        self.started = self.refused = self._disconnected = False
-        self._uploading = 0.0  # seconds spent waiting for the client's body
-
-    async def run(self, app: App, scope: Scope) -> None:
-        try:
-            await app(scope, self.receive, self.send)
-        except Exception:
-            if self.permit and not self._disconnected:
-                self.permit._outcome = None  # the exception says more than a status can
-            raise
-        if not self.started:
-            self._report(Outcome.FAILURE)
-
-    async def receive(self) -> Message:
-        asked = time.monotonic()
-        message = await self._receive()
-        if message["type"] == "http.disconnect":
-            # Servers also say this once the response is complete, which changes nothing.
-            self._disconnected = True
-            if not self.started:
-                self._report(Outcome.IGNORE)
-        else:
-            self._uploading += time.monotonic() - asked
-        return message
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start" and not self.started:
-            # Starlette answers an exception while it handles it, and only then lets it out.
-            handling = sys.exception()
-            is_refused = handling is not None and is_refusal(handling)
-            self._report(Outcome.IGNORE if is_refused else outcome_of_status(message["status"]))
-            if is_refused and message["status"] == 500:
-                await self.refuse()
-            self.started = True
-        if not self.refused:
+    async def _queue(self, runtime: Runtime, ticket: Ticket, exchange: Exchange) -> None:
+        """Wait for a slot for as long as the client stays."""
+        inbox, waiting = Inbox(exchange.source), anyio.CancelScope()
+        exchange.source = inbox.receive
+        # Listening would tell such a client to send a body that may yet be refused.
+        asks_leave = header(exchange.scope, b"expect").lower() == "100-continue"
+        failure: Exception | None = None  # kept from the task group, which would wrap it
+        async with anyio.create_task_group() as tasks:
             try:
-                await self._send(message)
-            except OSError:  # how a server of ASGI 2.4 says that the client has gone
-                self._disconnected = True
-                raise
+                if not asks_leave:
+                    tasks.start_soon(inbox.listen, waiting.cancel)
+                with waiting:
+                    await runtime.wait(ticket)
+                inbox.queued = False
+                if asks_leave:
+                    tasks.start_soon(inbox.listen, waiting.cancel)
+                if not waiting.cancelled_caught:
+                    await self._run(runtime, ticket, exchange, inbox)
+            except Exception as exc:
+                failure = exc
+            tasks.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
 
-    async def refuse(self) -> None:
-        self.started = self.refused = True
-        headers = [
-            (b"content-type", b"text/plain; charset=utf-8"),
-            (b"content-length", b"%d" % len(REFUSAL)),
-            (b"retry-after", b"%d" % self._retry_after),
-        ]
-        await self._send({"type": "http.response.start", "status": 503, "headers": headers})
-        await self._send({"type": "http.response.body", "body": REFUSAL})
-
-    def _report(self, outcome: Outcome) -> None:
-        if (permit := self.permit) is not None:
-            permit.report(Outcome.IGNORE if self._disconnected else outcome)
-            permit._latency = max(0.0, (permit._latency or 0.0) - self._uploading)
+    async def _run(
+        self, runtime: Runtime, ticket: Ticket, exchange: Exchange, inbox: Inbox | None = None
+    ) -> None:
+        try:
+            await self._arrivals.let_in(runtime.limiter.limit)
+            if inbox is not None and inbox.client_left:  # just as its turn came
+                ticket.report(Outcome.IGNORE)
+            else:
+                await exchange.run(self.app)
+        except BaseException as exc:
+            runtime.release(ticket, exc)
+            raise
+        runtime.release(ticket)
 
 
 def _is_among(paths: Iterable[str]) -> Callable[[Scope], bool]:
-    listed = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
-    if not all(isinstance(path, str) and path.startswith("/") for path in listed):
-        raise TypeError(f"exempt must be a function, or paths that start with '/', not {paths!r}")
-    bare = {path.rstrip("/") for path in listed}
+    bare = bare_paths(paths)
 
     def is_exempt(scope: Scope) -> bool:
         path = scope["path"].rstrip("/")
         return path in bare or path.removeprefix(scope.get("root_path", "")) in bare
 
     return is_exempt
-
-
-def _only_refusals(exc: BaseException) -> bool:
-    """A group may hold a real error beside a refusal, and the server must get to log that."""
-    if isinstance(exc, BaseExceptionGroup):
-        return all(map(_only_refusals, exc.exceptions))
-    return is_refusal(exc)

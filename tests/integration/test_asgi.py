@@ -15,7 +15,7 @@ import uvloop
 from fastapi import FastAPI, HTTPException, Request, Response, WebSocket
 from fastapi.responses import StreamingResponse
 
-from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome, Priority
+from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome, Priority, Quota
 from aiobulkhead.asgi import BulkheadMiddleware
 from tests.support.virtual_time import on_virtual_time
 
@@ -343,6 +343,67 @@ async def test_a_disconnect_in_mid_upload_frees_the_slot_and_is_no_sample(either
     assert either.samples.outcomes == []
 
 
+@pytest.mark.parametrize("body", [b"", b"x" * 100_000], ids=["no body", "body"])
+async def test_no_handler_runs_for_a_client_that_left_while_queued(either, body, caplog):
+    head = b"POST /upload HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
+    async with either.running(max_wait=None) as client, either.full(client):
+        _, writer = await asyncio.open_connection(*either.address)
+        writer.write(head + body)
+        await until(lambda: either.bulkhead.waiting == 1)
+        writer.close()
+        await until(lambda: either.bulkhead.waiting == 0)
+    assert "reading" not in either.events
+    assert (either.bulkhead.stats().admitted, logged_errors(caplog)) == (1, [])
+
+
+@pytest.mark.parametrize("size", [0, 10, 3_000_000])
+async def test_a_queued_client_that_stays_loses_none_of_its_body(either, size):
+    async with either.running(max_wait=None) as client:
+        async with either.full(client):
+            upload = asyncio.create_task(client.post("/upload", content=b"x" * size))
+            await until(lambda: either.bulkhead.waiting == 1)
+        assert (await upload).json() == size
+
+
+async def test_a_queued_client_that_asks_first_is_told_to_send_only_once_admitted(service):
+    head = b"POST /upload HTTP/1.1\r\nHost: a\r\nExpect: 100-Continue\r\nContent-Length: 2\r\n\r\n"
+    async with service.running(max_wait=0.01) as client:
+        async with service.full(client):
+            reader, writer = await asyncio.open_connection(*service.address)
+            writer.write(head)
+            assert await reader.readexactly(12) == b"HTTP/1.1 503"
+            writer.close()
+            service.group.max_wait = None
+            reader, writer = await asyncio.open_connection(*service.address)
+            writer.write(head)
+            await until(lambda: service.bulkhead.waiting == 1)
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 100")
+        writer.write(b"ab")
+        assert await reader.readexactly(12) == b"HTTP/1.1 200"
+        writer.close()
+
+
+async def test_a_quota_says_when_to_retry(service):
+    async with service.running(group=BulkheadGroup(quotas=[Quota(1, per=3600)])) as client:
+        served, refused = await client.get("/ok"), await client.get("/ok")
+    assert (served.status_code, refused.status_code) == (200, 503)
+    assert 3500 < int(refused.headers["Retry-After"]) <= 3600
+
+
+async def test_the_log_tells_a_dependencys_503_from_the_services_own(either, caplog):
+    caplog.set_level(logging.DEBUG, "aiobulkhead")
+    async with either.running() as client:
+        for wrapping in ("bare", "cause", "503"):
+            assert (await client.get(f"/refusal/{wrapping}")).status_code == 503
+            await either.idle()
+        async with either.full(client):
+            assert (await client.get("/ok")).status_code == 503
+    blamed = [record for record in caplog.records if hasattr(record, "dependency")]
+    assert [record.levelname for record in blamed] == ["WARNING", "DEBUG", "DEBUG"]
+    assert "'GET /refusal/bare'" in blamed[0].message and "'secret-dependency'" in blamed[0].message
+    assert sum("bulkhead 'asgi' is refusing" in message for message in caplog.messages) == 1
+
+
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 def test_requests_queued_for_handlers_that_never_await_are_shed(service, run):
     """Blocking calls fill the accept queue while the server's loop stands still."""
@@ -436,6 +497,8 @@ async def test_options_are_the_bulkheads_and_enforce_false_admits_everything():
         {"max_limit": 5, "group": BulkheadGroup()},
         {"key": "path"},
         {"priority": Priority.HIGH},
+        {"kind": "search"},
+        {"tenant": "x-tenant"},
         {"exempt": ["health"]},
         {"exempt": True},
         {"retry_after": 0.5},

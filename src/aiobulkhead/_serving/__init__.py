@@ -1,0 +1,1 @@
+"""What the adapters for servers share, and the parts of the ASGI middleware."""
