@@ -128,8 +128,8 @@ class Bulkhead(Maps):
     async def __aexit__(
         self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
     ) -> None:
-        frame, blocks = _getframe(1), self._blocks
-        if ticket := blocks.recent.pop(frame, None) or blocks.find(frame, current_owner, exc):
+        ticket = self._blocks.recent.pop(_getframe(1), None)
+        if ticket is not None or (ticket := self._blocks.find(_getframe(1), current_owner, exc)):
             self._runtime.release(ticket, exc)
 
     def __enter__(self) -> Permit:
@@ -141,8 +141,8 @@ class Bulkhead(Maps):
     def __exit__(
         self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
     ) -> None:
-        frame, blocks = _getframe(1), self._blocks
-        if ticket := blocks.recent.pop(frame, None) or blocks.find(frame, get_ident, exc):
+        ticket = self._blocks.recent.pop(_getframe(1), None)
+        if ticket is not None or (ticket := self._blocks.find(_getframe(1), get_ident, exc)):
             self._runtime.release(ticket, exc)
 
     def acquire(

@@ -14,7 +14,7 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
 
 def number(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
     """A finite number from 0 to `most`."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (math.isfinite(value) and 0 <= value <= most) or (positive and value == 0):
         lower = "above 0" if positive else "at least 0"
@@ -25,6 +25,8 @@ def number(name: str, value: object, *, positive: bool = False, most: float = ma
 
 def wait(name: str, value: object) -> float | None:
     """Seconds to wait, or None for ever."""
+    if (type(value) is float or type(value) is int) and 0 <= value < math.inf:
+        return value  # as `number` would, at a quarter of the cost: this is on a call's path
     return None if value is None or value == math.inf else number(name, value)
 
 

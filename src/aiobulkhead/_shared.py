@@ -15,7 +15,7 @@ class Shared(ABC):
 
 
 def check(shared: object) -> None:
-    if not isinstance(shared, Shared | None):
+    if shared is not None and not hasattr(shared, "_attach"):
         raise TypeError(f"shared must be a SharedLimit, not {shared!r}")
 
 

@@ -1,19 +1,20 @@
 """`enforce=False`: who would have been refused, had the earlier such calls been."""
 
 import math
+from weakref import proxy
 
 from .._types import Reason
+from .constraint import Constraint
 from .permit import Ticket
-from .semaphore import KIND_FULL, NO_SLOT, Obstacle, Semaphore
+from .semaphore import NO_SLOT, Obstacle, Semaphore
 
 
-class DryRun:
+class DryRun(Constraint):
     """Exact for callers who fail fast. For those who would wait, it models the queue."""
 
-    __slots__ = ("_done_at", "_max_waiting", "_moved_at", "_slots")
-
     def __init__(self, slots: Semaphore, max_waiting: int) -> None:
-        self._slots, self._max_waiting = slots, max_waiting
+        self._slots: Semaphore = proxy(slots)  # which holds this as a constraint
+        self._max_waiting = max_waiting
         self._done_at = -math.inf  # when the limit would have worked off every call let in so far
         self._moved_at = -math.inf  # when a slot was last seen free
 
@@ -33,11 +34,11 @@ class DryRun:
             return None
         if max_wait is None:
             return Reason.QUEUE_FULL
-        if obstacle not in (None, NO_SLOT, KIND_FULL) and obstacle:
+        if obstacle is not None and obstacle is not NO_SLOT:
             reason = obstacle[0].reason
         return Reason.TIMEOUT if max_wait and reason in (Reason.FULL, Reason.RESERVED) else reason
 
-    def slot_freed(self, now: float) -> None:
+    def released(self, ticket: Ticket, now: float) -> None:
         self._moved_at = now
 
     def _admits(self, excess: int, limit: int, max_wait: float | None, now: float) -> bool:

@@ -30,6 +30,12 @@ def check_bounds(min_limit: int, max_limit: int) -> None:
 class Governor:
     """Feeds the policy, and keeps the semaphore's size at what it decides."""
 
+    __slots__ = (
+        *("_cut_at", "_detailed", "_max_step", "_ticked_at", "_unpinned", "blocked"),
+        *("blocked_by_kind", "clock", "controller", "due", "log", "max_limit", "min_limit"),
+        *("overridden", "pinned", "slots", "window"),
+    )
+
     def __init__(
         self,
         policy: Policy,
@@ -54,15 +60,15 @@ class Governor:
             raise TypeError(f"policy must be a policy object such as AIMD(), not {policy!r}")
         self.log, self.clock = log, clock
         self.slots, self.window = Semaphore(), Window(WINDOW)
-        self.running: dict[Ticket, None] = {}
         self.controller = policy.start()
-        detailed = hasattr(self.controller, "kind_limits")  # a tenth of the cost of isinstance
-        self._detailed: DetailedController | None = self.controller if detailed else None  # type: ignore[assignment]
+        self._detailed = (
+            self.controller if isinstance(self.controller, DetailedController) else None
+        )
         self.slots.size = self._unpinned = initial_limit
         self.pinned: int | None = None
         self.due = self._ticked_at = self._cut_at = -math.inf
         # Since the last tick.
-        self.peak = self.blocked = 0
+        self.blocked = 0
         self.blocked_by_kind: dict[str | None, int] = {}
         self.overridden = False
 
@@ -86,6 +92,7 @@ class Governor:
 
     def tick(self, now: float, waiting: int) -> None:
         self._ticked_at, self.due = now, now + LONGEST_INTERVAL
+        self.log.tick(now)
         if self.pinned is not None:
             return
         slots, old = self.slots, self._unpinned
@@ -95,8 +102,8 @@ class Governor:
             limit=old,
             min_limit=self.min_limit,
             max_limit=self.max_limit,
-            in_flight=len(self.running),
-            peak=self.peak,
+            in_flight=len(self.slots.running),
+            peak=slots.peak,
             waiting=waiting,
             blocked=self.blocked,
             overridden=self.overridden,
@@ -105,7 +112,7 @@ class Governor:
             in_flight_by_kind=slots.kinds.everyone(slots.in_flight),
             blocked_by_kind=self.blocked_by_kind,
         )
-        self.peak, self.blocked, self.blocked_by_kind = len(self.running), 0, {}
+        slots.peak, self.blocked, self.blocked_by_kind = len(self.slots.running), 0, {}
         self.overridden = False
         try:
             if (decision := self.controller.tick(load)) is not None:
@@ -168,7 +175,7 @@ class Governor:
         )
 
     def _calls(self) -> Iterator[Ticket]:
-        return (ticket for ticket in self.running if not ticket.on_hold)
+        return (ticket for ticket in self.slots.running if not ticket.on_hold)
 
     def _bounded(self, limit: int) -> int:
         return max(self.min_limit, min(self.max_limit, limit))
@@ -178,5 +185,7 @@ class Governor:
         if new != old:
             self.slots.size, window = new, self.window
             figures = len(window), quantile(window.latencies(), 0.95), window.error_rate
-            change = Adjustment(old, new, reason, self.clock.time(), len(self.running), *figures)
+            change = Adjustment(
+                old, new, reason, self.clock.time(), len(self.slots.running), *figures
+            )
             self.log.adjusted(change, routine)

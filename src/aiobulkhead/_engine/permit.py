@@ -102,7 +102,6 @@ class Ticket(Permit):
         self.tenant = tenant
         self.constraint: Any = None  # a Constraint on this call alone
         self.state = NEW
-        self.loop = None
         self.began = 0.0
         self.latency: float | None = None
         self.outcome: Outcome | None = None

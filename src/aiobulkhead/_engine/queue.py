@@ -8,7 +8,7 @@ call's own and each kind at its limit, so that those hold up nobody else.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import count
 from typing import Protocol, TypeVar
 
@@ -26,6 +26,7 @@ class Holdings(Protocol):
     in_flight: int
     kinds: Holders
     tenants: Holders
+    kind_limits: Mapping[str | None, int]
 
     def kind_is_full(self, kind: str | None) -> bool: ...
 
@@ -81,15 +82,17 @@ class WaitQueue:
             del self._lanes[key]
             self._leave(lane, ticket)
         if not self.size:
-            self._lanes.clear()  # an empty dict keeps the memory of its busiest moment
-            self._longest = None
+            # An empty dict keeps the memory of its busiest moment.
+            self._lanes, self._lines, self._longest = {}, {}, None
 
     def heads(self, slots: Holdings) -> Iterator[Ticket]:
         """The next waiter of each line, in the order in which they are offered a slot."""
         for lines in self._lines.values():
-            heads = [head for line in list(lines.values()) if (head := self._head(line, slots))]
-            if len(lines) > 1:  # some may have just been made
-                heads = [head for line in list(lines.values()) if (head := self._head(line, slots))]
+            if slots.kind_limits:
+                for line in list(lines.values()):
+                    self._set_full_kinds_aside(line, slots)
+            heads = [_head(line, slots) for line in lines.values()]
+            if len(heads) > 1:
                 heads.sort(key=lambda head: self._rank(head, slots))
             yield from heads
 
@@ -118,17 +121,13 @@ class WaitQueue:
                 return newest
         return None
 
-    def _head(self, line: _Line, slots: Holdings) -> Ticket | None:
-        while line:
-            if (head := line.front) is None:
-                lanes = _fewest(line, slots.tenants, slots.in_flight)
-                head = next(iter(_fewest(lanes, slots.kinds, slots.in_flight)))
-            if line.key[0] is not _ANY_KIND or not slots.kind_is_full(head.kind):
-                return head
+    def _set_full_kinds_aside(self, line: _Line, slots: Holdings) -> None:
+        while line and line.key[0] is _ANY_KIND:
+            if not slots.kind_is_full((head := _head(line, slots)).kind):
+                return
             lane, line.front = self._lanes[_lane_of(head)], None
             self._leave(lane, head)
             self._join(lane, head, head.kind)
-        return None
 
     def _rank(self, head: Ticket, slots: Holdings) -> tuple[int, ...]:
         lane = self._lanes[_lane_of(head)]
@@ -158,6 +157,13 @@ class WaitQueue:
 
 def _lane_of(ticket: Ticket) -> Hashable:
     return ticket.priority, ticket.tenant, ticket.kind, ticket.constraint
+
+
+def _head(line: _Line, slots: Holdings) -> Ticket:
+    if line.front is not None:
+        return line.front
+    lanes = _fewest(line, slots.tenants, slots.in_flight)
+    return next(iter(_fewest(lanes, slots.kinds, slots.in_flight)))
 
 
 def _newest(lane: _Lane) -> Ticket | None:

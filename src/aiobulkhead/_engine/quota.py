@@ -51,7 +51,7 @@ def checked_quotas(quotas: object) -> tuple[Quota, ...]:
 
 def by_unit(cost: Cost, units: Collection[str]) -> dict[str, float]:
     """A checked cost. A number counts in every unit."""
-    if not isinstance(cost, Mapping):
+    if isinstance(cost, (int, float)) or not isinstance(cost, Mapping):  # the first is quicker
         return dict.fromkeys(units, _checks.number("cost", cost))
     for unit in cost:
         if unit not in units:

@@ -1,6 +1,6 @@
 """A resizable semaphore: whether a call may go, and which waiter goes next."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import inf
 from operator import attrgetter
 from weakref import proxy
@@ -8,7 +8,7 @@ from weakref import proxy
 from .._types import Reason
 from .constraint import Constraint
 from .holders import Holders
-from .permit import NORMAL, Ticket
+from .permit import ENDED, NORMAL, Ticket
 from .queue import WaitQueue
 from .reserves import FairShare, Headroom, cannot_wait
 
@@ -23,14 +23,25 @@ KIND_FULL: Obstacle = Constraint(), inf
 class Semaphore:
     """Slots, the constraints on them, and the queue for them. To resize it, assign `size`."""
 
+    __slots__ = (
+        *("_caps", "_fair_share", "_headroom", "_holds", "admitted", "constraints", "in_flight"),
+        *("kind_limits", "kinds", "mean_hold", "peak", "queue", "running", "size", "stalled_on"),
+        *("tenants", "units", "__weakref__"),
+    )
+
     def __init__(self) -> None:
-        self.size = self.in_flight = self._holds = 0
+        self.size = self.admitted = self._holds = 0
+        # Each call, and whether it counts: one that a dry run would have refused does not.
+        self.running: dict[Ticket, bool] = {}
+        self.in_flight = 0  # those that count
+        self.peak = 0  # the most running since the governor last reset it
         self.mean_hold = 0.0
         self.kinds, self.tenants = Holders(), Holders()
         self.kind_limits: Mapping[str | None, int] = {}
         self.queue = WaitQueue()
         self.stalled_on = NO_SLOT  # what stopped the last waiter who was offered a slot
         self.constraints: tuple[Constraint, ...] = ()
+        self.units: Collection[str] = ()  # of cost
         self._caps: tuple[Constraint, ...] = ()
         self._headroom: Headroom | None = None
         self._fair_share: FairShare | None = None
@@ -43,39 +54,77 @@ class Semaphore:
             return own, delay
         if self.in_flight >= self.size:
             return NO_SLOT
-        for constraint in self.constraints:
-            if delay := constraint.delay(ticket, self, now):
-                return constraint, delay
+        if self.constraints:  # quicker than an empty loop
+            for constraint in self.constraints:
+                if delay := constraint.delay(ticket, self, now):
+                    return constraint, delay
         return None
 
-    def take(self, ticket: Ticket, now: float) -> None:
+    def take(self, ticket: Ticket, now: float, state: int, counts: bool = True) -> None:
+        self.running[ticket] = counts
+        self.admitted += 1
+        ticket.state, ticket.began = state, now
+        ticket.concurrency = concurrency = len(self.running)
+        if concurrency > self.peak:
+            self.peak = concurrency
+        if not counts:
+            return
+        self.in_flight += 1
         if ticket.priority is not NORMAL and self._headroom is None:
             self._keep_headroom(ticket)
-        self.in_flight += 1
         if ticket.kind is not None:
             self.kinds.add(ticket.kind)
         if ticket.tenant is not None:
             self.tenants.add(ticket.tenant)
         if ticket.constraint is not None:
             ticket.constraint.admitted(ticket, now)
-        for constraint in self.constraints:
-            constraint.admitted(ticket, now)
+        if self.constraints:
+            for constraint in self.constraints:
+                constraint.admitted(ticket, now)
 
     def give_back(self, ticket: Ticket, now: float, held: float | None) -> None:
         """`held` is None for a call that says nothing of how long calls take."""
-        self.in_flight -= 1
+        ticket.state = ENDED
         if held is not None:
             if self._holds < HOLD_MEMORY:
                 self._holds += 1
             self.mean_hold += (held - self.mean_hold) / self._holds
+        if not self.running.pop(ticket):
+            return
+        self.in_flight -= 1
+        if not self.running:
+            self.running.clear()  # an empty dict keeps the memory of its busiest moment
         if ticket.kind is not None:
             self.kinds.remove(ticket.kind)
         if ticket.tenant is not None:
             self.tenants.remove(ticket.tenant)
         if ticket.constraint is not None:
             ticket.constraint.released(ticket, now)
-        for constraint in self.constraints:
-            constraint.released(ticket, now)
+        if self.constraints:
+            for constraint in self.constraints:
+                constraint.released(ticket, now)
+
+    def undo(self, ticket: Ticket, now: float) -> None:
+        """Take back the admission of a call that never ran."""
+        self.admitted -= 1
+        if self.running[ticket]:
+            for constraint in self.constraints_on(ticket):
+                constraint.cancelled(ticket, now)
+        self.give_back(ticket, now, None)
+
+    def charge(self, ticket: Ticket, amounts: Mapping[str, float], now: float) -> None:
+        previous, ticket.cost = ticket.cost, {**ticket.cost, **amounts}
+        if self.running.get(ticket, True):
+            for constraint in self.constraints_on(ticket):
+                constraint.charged(ticket, previous, now)
+
+    def count_everyone(self, now: float) -> None:
+        """A dry run is over, and the calls that it let past now hold slots."""
+        for ticket in [ticket for ticket, counts in self.running.items() if not counts]:
+            began, concurrency = ticket.began, ticket.concurrency
+            self.admitted -= 1
+            self.take(ticket, now, ticket.state)
+            ticket.began, ticket.concurrency = began, concurrency
 
     # The queue.
 
@@ -117,8 +166,9 @@ class Semaphore:
     def add(self, constraint: Constraint) -> None:
         self._set_constraints((*self.constraints, constraint))
 
-    def drop_expired(self, now: float) -> None:
-        self._set_constraints(tuple(c for c in self.constraints if not c.expired(now)))
+    def drop(self, *lifted: Constraint | None) -> None:
+        if lifted:
+            self._set_constraints(tuple(c for c in self.constraints if c not in lifted))
 
     def kind_is_full(self, kind: str | None) -> bool:
         limit = self.kind_limits.get(kind)
@@ -153,14 +203,18 @@ class Semaphore:
             # Tenants come before kinds, or a tenant could gain by sending many kinds.
             reserve = FairShare(proxy(self), holders, attrgetter(attribute))
             if reserve.serves(ticket, now):
+                self.drop(current)
+                self.add(reserve)
                 self._fair_share = reserve
-                self._set_constraints((*(c for c in self.constraints if c is not current), reserve))
                 return
 
     def reset(self) -> None:
         """Forget every holder and waiter, without reading what may be half changed."""
         self.in_flight, self.kinds, self.tenants, self.queue = 0, Holders(), Holders(), WaitQueue()
-        self._set_constraints(tuple(c for c in self.constraints if c is not self._fair_share))
+        for ticket in self.running:
+            ticket.state = ENDED
+        self.running.clear()
+        self.drop(self._fair_share)
         for constraint in self.constraints:
             constraint.forked()
 
@@ -171,6 +225,7 @@ class Semaphore:
 
     def _set_constraints(self, constraints: tuple[Constraint, ...]) -> None:
         self.constraints = constraints
+        self.units = {unit for constraint in constraints for unit in constraint.units} or ()
         self._caps = tuple(c for c in constraints if type(c).cap is not Constraint.cap)
         if self._headroom not in constraints:
             self._headroom = None

@@ -18,6 +18,8 @@ MOST_RECENT = 32  # blocks left out of the index, which is the most work that on
 
 
 class Blocks:
+    __slots__ = ("_index", "_lock", "recent")
+
     def __init__(self) -> None:
         self.recent: dict[FrameType, Ticket] = {}  # most blocks end while still here, with no lock
         self._index: _Index | None = None

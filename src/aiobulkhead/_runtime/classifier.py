@@ -37,8 +37,8 @@ class Classifier:
 
     def outcome(self, exc: BaseException, latency: float) -> Outcome:
         """Never raises: the caller's own exception is the one that must get out."""
-        trio = sys.modules.get("trio")
-        if isinstance(exc, asyncio.CancelledError) or (trio and isinstance(exc, trio.Cancelled)):
+        trios = getattr(sys.modules.get("trio"), "Cancelled", asyncio.CancelledError)
+        if isinstance(exc, (asyncio.CancelledError, trios)):
             return self._of_cancellation(latency)
         if self._classify is not None and isinstance(exc, Exception):
             try:

@@ -13,7 +13,7 @@ from .._engine.permit import HANDED, RUNNING, WAITING, Cost, Ticket
 from .._engine.quota import Bucket, Quota, checked_quotas
 from .._journal import Journal
 from .._policies.protocol import Policy
-from .._types import Priority
+from .._types import Outcome, Priority
 from .blocks import Blocks
 from .classifier import Classifier, Classify, ExceptionTypes
 from .fork import after_fork
@@ -36,8 +36,10 @@ Loop = asyncio.AbstractEventLoop
 
 
 class Runtime:
+    __slots__ = ("__weakref__", "_classifier", "_latest", "_loops", "blocks", "journal", "limiter")
+
     def __init__(self, limiter: Limiter, journal: Journal, classifier: Classifier) -> None:
-        self.limiter, self.journal, self.classify = limiter, journal, classifier.outcome
+        self.limiter, self.journal, self._classifier = limiter, journal, classifier
         self.blocks = Blocks()
         # The asyncio loops in use, with their waiters, since one can close with tasks unfinished.
         self._loops: dict[Loop, dict[object, Ticket]] = {}
@@ -109,7 +111,7 @@ class Runtime:
             _refuse(ticket)
 
     def acquire_blocking(self, ticket: Ticket, waiter: ThreadWaiter | None = None) -> None:
-        limiter, ticket.owner = self.limiter, get_ident()
+        limiter, ticket.loop, ticket.owner = self.limiter, None, get_ident()
         try:
             if limiter.try_acquire(ticket, time.monotonic()):
                 return
@@ -142,6 +144,9 @@ class Runtime:
                 ticket.outcome = self.classify(exc, latency)
         finally:
             self.limiter.release(ticket, now)
+
+    def classify(self, exc: BaseException, latency: float) -> Outcome:
+        return self._classifier.outcome(exc, latency)
 
     def reclaim(self) -> None:
         """Take back the slots and the places in the queue of loops that have closed."""

@@ -27,10 +27,12 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def trio_task() -> object | None:
-    if (trio := sys.modules.get("trio")) is not None:
-        with suppress(RuntimeError):
-            return trio.lowlevel.current_task()  # type: ignore[no-any-return]
-    return None
+    if (trio := sys.modules.get("trio")) is None:
+        return None
+    try:
+        return trio.lowlevel.current_task()  # type: ignore[no-any-return]
+    except (RuntimeError, AttributeError):  # or another thread is still importing it
+        return None
 
 
 def current_owner() -> int:
