@@ -85,9 +85,10 @@ class BulkheadMiddleware:
         body = await _body(request)
         outgoing = Outgoing(host, request.method, url.raw_path_qs, request.headers, body)
         # `connect` is what bounds the wait for a pooled connection; 0 there means no bound.
-        call = self._gate.call(request, outgoing, request.session.timeout.connect or None)
+        timeout = request.session.timeout.connect or None
+        call = self._gate.call(request, outgoing, current_loop(), timeout)
         try:
-            await call.admit(current_loop())
+            await call.admit()
             response = await handler(request)
             call.answered(response, response.status, response.headers)
             watched = call.reply is not None and call.reply.wants_chunks

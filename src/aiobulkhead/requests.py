@@ -115,7 +115,7 @@ class BulkheadAdapter(HTTPAdapter):
         cert: Any = None,
         proxies: Any = None,
     ) -> requests.Response:
-        call = self._gate.call(request, _outgoing(request), _connect_timeout(timeout))
+        call = self._gate.call(request, _outgoing(request), None, _connect_timeout(timeout))
         try:
             call.admit_blocking()
             response = super().send(request, stream, timeout, verify, cert, proxies)

@@ -90,4 +90,5 @@ def test_words_that_are_remembered_are_bounded():
     routes = Routes(size=100)
     for name in names(1000):
         routes.kind("GET", f"/{name}/{name}", scope=name)
-    assert sum(map(len, routes._words.values())) <= 100
+        routes.kind("GET", "/1", scope=name)
+    assert sum(map(len, routes._words.values())) + len(routes._settled) <= 100

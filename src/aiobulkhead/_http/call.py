@@ -42,17 +42,22 @@ class Call:
     __slots__ = ("_claim", "_loop", "_reply", "_rules", "_sent", "_slot")
 
     def __init__(
-        self, rules: Rules, slot: Slot | None, sent: bytes = b"", claim: Claim | None = None
+        self,
+        rules: Rules,
+        slot: Slot | None,
+        loop: Loop | None = None,
+        sent: bytes = b"",
+        claim: Claim | None = None,
     ) -> None:
         self._rules, self._slot, self._sent, self._claim = rules, slot, sent, claim
         self._reply: Reply | None = None
-        self._loop: Loop | None = None
+        self._loop = loop
+        if loop is not None:
+            loop.calls.add(self)
 
-    async def admit(self, loop: Loop) -> None:
+    async def admit(self) -> None:
         """The caller must `end` the call even if this raises."""
         if self._slot is not None:
-            self._loop = loop
-            loop.calls.add(self)
             try:
                 await self._slot.take()
             except BulkheadFull as full:

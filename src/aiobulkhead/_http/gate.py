@@ -9,10 +9,10 @@ from .. import _checks
 from .._bulkhead import BulkheadOptions, runtime_of
 from .._group import BulkheadGroup, defaults_of, keep_ticking
 from .._runtime.fork import after_fork
-from .._runtime.waiters import current_task, running_loop, trio_task
 from .._types import BulkheadFull, Outcome, Priority
 from .call import Call, Outgoing, Rules
 from .hosts import AS_THE_REQUEST_SAYS, HostGroup, host_defaults
+from .loops import Loop
 from .rate_limits import follow
 from .reply import content_length
 from .routes import Routes
@@ -66,10 +66,11 @@ class Gate:
         self,
         request: object,
         outgoing: Outgoing,
+        loop: Loop | None,
         timeout: float | None,
         priority: Priority = Priority.NORMAL,
     ) -> Call:
-        """`timeout` is the client's own bound on the wait for a connection."""
+        """`loop` is None if the client blocks. `timeout` is its own bound on a wait to connect."""
         host, method, target, headers, body = outgoing
         name = host if self._key is None else self._key(request)
         if name is None:
@@ -97,16 +98,16 @@ class Gate:
         if self._follows_quotas:
             claim = follow(runtime.limiter, ticket, method, target, headers, body or b"")
 
-        if (loop := running_loop()) is not None:
+        owner = threading.current_thread() if loop is None else loop.current_task()
+        if loop is not None:
             keep_ticking(group)
-        owner = (loop and current_task(loop)) or trio_task() or threading.current_thread()
         # Weak, or a task whose result is a dropped response would keep it alive.
         holder = weakref.ref(owner), name
         slot: Slot
-        for lender in list(self._lenders.get(holder, ())):
+        for lender in tuple(self._lenders.get(holder, ())):
             if lender.borrower is None:
                 slot = BorrowedSlot(bulkhead, ticket, lender)
                 break
         else:
             slot = OwnSlot(bulkhead, ticket, self._total, self._lenders, holder)
-        return Call(self._rules, slot, body or b"", claim)
+        return Call(self._rules, slot, loop, body or b"", claim)

@@ -47,6 +47,5 @@ class HostGroup(BulkheadGroup):
         defaults: dict[str, Any] = {"max_wait": AS_THE_REQUEST_SAYS}
         super().__init__(**defaults | options)
 
-    def bulkhead(self, name: str, **options: Any) -> Bulkhead:
-        options |= host_defaults(defaults_of(self) | options)
-        return super().bulkhead(name, **options)
+    def _create(self, name: str, options: dict[str, Any]) -> Bulkhead:
+        return super()._create(name, options | host_defaults(defaults_of(self) | options))

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
+from .._runtime.waiters import current_task, trio_task
+
 # Beyond this many, loops that were stopped and never closed lose their idle connections.
 MOST_LOOPS = 100
 
@@ -34,6 +36,9 @@ class Loop:
         """Nothing of ours is left on it, and it may never run again."""
         return False
 
+    def current_task(self) -> object:
+        raise NotImplementedError
+
     def close_soon(self, close: Closer) -> None:
         """Run `close` in a task of its own. Safe on any thread, and in a finalizer."""
         raise NotImplementedError
@@ -54,6 +59,9 @@ class _Asyncio(Loop):
     @property
     def abandoned(self) -> bool:
         return not (self._native.is_running() or self.calls or self.clients)
+
+    def current_task(self) -> object:
+        return current_task(self._native) or self
 
     def close_soon(self, close: Closer) -> None:
         with suppress(RuntimeError):  # the loop is closed
@@ -77,6 +85,9 @@ class _Trio(Loop):
         except RuntimeError:
             return True
         return False
+
+    def current_task(self) -> object:
+        return trio_task()
 
     def close_soon(self, close: Closer) -> None:
         with suppress(RuntimeError):  # the run is over

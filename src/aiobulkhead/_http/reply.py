@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 
 from .._engine.permit import Ticket
 from .._outcome import BODY_PEEK, needs_body, outcome_of_event, outcome_of_response
@@ -25,6 +26,11 @@ Verdict = Callable[[int, Mapping[str, str], bytes, Outcome], Outcome]
 def content_length(headers: Mapping[str, str]) -> int | None:
     declared = headers.get("content-length", "")
     return int(declared) if declared.isdecimal() and len(declared) < 20 else None
+
+
+@lru_cache(maxsize=64)
+def _media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
 
 
 class Reply:
@@ -62,14 +68,12 @@ class Reply:
         self._tail: bytes | None = None  # of an event stream that may yet report overload
         self._to_headers: float | None = None  # while a stream's first chunk is awaited
         self._asked_at: float | None = None
-        outcome = chosen or outcome_of_response(status, headers, b"", sent)
-        ticket.report(outcome)
-        ticket.received = content_length(headers)
+        outcome = ticket.outcome = chosen or outcome_of_response(status, headers, b"", sent)
         if chosen is None and needs_body(status, headers):
-            self._start = b""
+            self._start, ticket.received = b"", content_length(headers)
         elif verdict is not None:
             ticket.outcome = verdict(status, headers, b"", outcome)
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        media_type = _media_type(headers.get("content-type", ""))
         if media_type in STREAMING_TYPES and status < 300:
             ticket.streamed, self._to_headers = True, ticket.latency
             if media_type == EVENT_STREAM and chosen is None:
@@ -113,9 +117,7 @@ class Reply:
 
     def _settle(self) -> None:
         """Give the outcome that waited for the body, by as much of it as was seen."""
-        body, self._start = self._start, None
-        if body is None:
-            return
+        body, self._start = self._start or b"", None
         if self._decode is not None:
             with suppress(Exception):  # the caller will hear of a body that cannot be decoded
                 body = self._decode(self._headers, body)[:BODY_PEEK]
@@ -130,7 +132,8 @@ class Reply:
 
     def close(self) -> None:
         ticket = self._ticket
-        self._settle()
+        if self._start is not None:
+            self._settle()
         if self._to_headers is not None:  # a stream that never sent shows no queue
             ticket.latency, self._to_headers = self._to_headers, None
-        ticket.received = max(ticket.received or 0, self._read) or ticket.received
+        ticket.received = self._read or content_length(self._headers)

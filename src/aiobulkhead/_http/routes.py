@@ -51,35 +51,48 @@ def _collapse(segment: str) -> str:
 class Routes:
     """`route_kind`, which also learns the ids that read as words (`/users/alice`) by their number.
 
-    It remembers `size` words over all scopes (hosts), and then starts again. Threads need no lock:
-    a race can only miscount a word.
+    It remembers `size` words and kinds over all scopes (hosts), and then starts again. Threads
+    need no lock: a race can only miscount a word.
     """
 
     def __init__(self, size: int = 10_000) -> None:
         self._size, self._room = whole("size", size), size
         self._words: dict[tuple[str, str], dict[str, int]] = {}  # uses, by scope and prefix
         self._crowded: set[tuple[str, str]] = set()
+        self._settled: set[tuple[str, str]] = set()  # by scope, the kinds whose words are regular
 
     def kind(self, method: str, path: str, scope: str = "") -> str:
-        kind, _, route = route_kind(method, path).partition(" /")
-        prefix = ""
-        for segment in route.split("/"):
-            prefix += "/" + (ID if segment == ID else self._learn((scope, prefix), segment))
-        return f"{kind} {prefix}"
+        kind = route_kind(method, path)
+        if (scope, kind) in self._settled:
+            return kind
+        method, _, route = kind.partition(" /")
+        prefix, regular = "", True
+        for word in route.split("/"):
+            if word != ID and (uses := self._count((scope, prefix), word)) < REGULAR:
+                word, regular = word if uses else ID, False
+            prefix += "/" + word
+        if regular:
+            self._take_room()
+            self._settled.add((scope, kind))
+        return f"{method} {prefix}"
 
-    def _learn(self, place: tuple[str, str], word: str) -> str:
+    def _count(self, place: tuple[str, str], word: str) -> int:
+        """The word's uses so far, or 0 if it is an id."""
         words = self._words.get(place)
         if words is not None and word in words:
             words[word] += 1
-            return word
+            return words[word]
         if place in self._crowded:
-            return ID
+            return 0
         if words is not None and len(words) >= MOST_WORDS:
             self._words[place] = {w: n for w, n in words.copy().items() if n >= REGULAR}
             self._crowded.add(place)
-            return ID
-        if self._room <= 0:
-            self._words, self._crowded, self._room = {}, set(), self._size
-        self._room -= 1
+            return 0
+        self._take_room()
         self._words.setdefault(place, {})[word] = 1
-        return word
+        return 1
+
+    def _take_room(self) -> None:
+        if self._room <= 0:
+            self._words, self._crowded, self._settled, self._room = {}, set(), set(), self._size
+        self._room -= 1

@@ -97,7 +97,7 @@ class Transport(Generic[Request, Response, Inner]):
             inner = self._pool.transport_for(request.url)
         else:
             inner = self._given_as(self._library.BaseTransport, "Client")
-        call = self._call(request)
+        call = self._call(request, None)
         try:
             call.admit_blocking()
             response: Response = inner.handle_request(request)
@@ -115,7 +115,7 @@ class Transport(Generic[Request, Response, Inner]):
         elif (pools := self._loop_pools.get(loop)) is None:
             pools = LoopPools(self._blueprint, self._library.AsyncHTTPTransport)
             self._loop_pools[loop] = pools
-        call = self._call(request)
+        call = self._call(request, loop)
 
         def give_back(exc: BaseException | None) -> None:
             if pools and pool:
@@ -123,7 +123,7 @@ class Transport(Generic[Request, Response, Inner]):
                 pools.give_back(pool, call, cancelled, loop)
 
         try:
-            await call.admit(loop)
+            await call.admit()
             if pools:
                 pool = pools.current
                 pool.requests.add(call)
@@ -145,7 +145,7 @@ class Transport(Generic[Request, Response, Inner]):
             raise TypeError(f"transport must be a {base.__name__} to serve {client}, not {given}")
         return self._given
 
-    def _call(self, request: Request) -> Call:
+    def _call(self, request: Request, loop: Loop | None) -> Call:
         extensions, url = request.extensions, request.url
         priority = extensions.get("bulkhead_priority", NORMAL)
         if priority is not NORMAL and not isinstance(priority, Priority):
@@ -159,7 +159,7 @@ class Transport(Generic[Request, Response, Inner]):
         outgoing = Outgoing(host, request.method, target, request.headers, body)
         timeouts = extensions.get("timeout")
         return self._gate.call(
-            request, outgoing, timeouts.get("pool") if timeouts else None, priority
+            request, outgoing, loop, timeouts.get("pool") if timeouts else None, priority
         )
 
     def _answered(self, call: Call, request: Request, response: Response) -> bool:
