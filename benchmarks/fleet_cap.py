@@ -8,6 +8,9 @@ process is killed with SIGKILL; later Redis is killed, and started empty 3 s aft
 Then, in one process and without HTTP: how long a newly busy process waits for its half, and how a
 cap is used when there are more processes than slots.
 
+Next, two `SharedLimit`s with a cap of 2 for each of 3,000 hosts, all of them busy, and 20 ms added
+to each request to Redis. Calls take 2 s.
+
 Last, 1,000 `SharedLimit`s with a connection each stand for 1,000 processes. Redis's load is from
 its own INFO counters.
 """
@@ -25,8 +28,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from redis.asyncio import Redis
 
-from aiobulkhead import Bulkhead, BulkheadTransport, Fixed
+from aiobulkhead import Bulkhead, BulkheadGroup, BulkheadTransport, Fixed
 from aiobulkhead.redis import SharedLimit
+from tests.support.fleet import Link
 from tests.support.redis_server import redis_server
 
 from .report import table
@@ -54,7 +58,7 @@ class Gauge:
         self._move(0)
         area = sum(level * (end - at) for (at, level), (end, _) in itertools.pairwise(self.changes))
         used = area / (self.changes[-1][0] - self.changes[0][0]) / cap
-        return max(level for _, level in self.changes), f"{used:.1%}"
+        return max(level for _, level in self.changes), used
 
     def _move(self, step):
         self.now += step
@@ -84,7 +88,8 @@ async def real_processes(redis):
         return web.Response()
 
     async def phase(name, seconds):
-        rows.append((name, seconds, CAP, *await gauge.watch(seconds, CAP)))
+        peak, used = await gauge.watch(seconds, CAP)
+        rows.append((name, seconds, CAP, peak, f"{used:.1%}"))
 
     async with RawTestServer(handle) as server:
         arguments = redis.url, str(server.make_url("/"))
@@ -164,24 +169,59 @@ async def newly_busy(redis):
     )
 
 
+async def many_hosts(redis, hosts=3000, cap=2, seconds=12):
+    gauges = [Gauge() for _ in range(hosts)]
+
+    async def caller(bulkhead, gauge):
+        while True:
+            async with bulkhead:
+                await gauge.call(2)
+
+    async with AsyncExitStack() as stack:
+        for _ in range(2):
+            link = await stack.enter_async_context(Link.from_url(redis.url))
+            link.distance = 0.02
+            shared = await stack.enter_async_context(SharedLimit(link, "hosts", total=cap))
+            group = BulkheadGroup(shared=shared, policy=Fixed(), max_wait=None)
+            for host, gauge in list(enumerate(gauges)) * cap:
+                stack.callback(asyncio.create_task(caller(group.bulkhead(str(host)), gauge)).cancel)
+        await asyncio.sleep(5)
+        before = redis.command("INFO", "all")
+        peaks, used = zip(
+            *await asyncio.gather(*(g.watch(seconds, cap) for g in gauges)), strict=True
+        )
+        scripts, _, cpu = load_since(redis, before)
+    row = hosts, cap, max(peaks), f"{sum(used) / hosts:.1%}", scripts, cpu
+    header = ["hosts", "cap", "most at once", "cap used", "scripts/s", "Redis CPU (of a core)"]
+    table("fleet_hosts", header, [row])
+
+
+def load_since(redis, before):
+    """Scripts a second, microseconds a script, and Redis's use of a core."""
+    after = redis.command("INFO", "all")
+    elapsed = (after["server_time_usec"] - before["server_time_usec"]) / 1e6
+    old, new = before["cmdstat_evalsha"], after["cmdstat_evalsha"]
+    scripts = new["calls"] - old["calls"]
+    cpu = sum(after[name] - before[name] for name in ("used_cpu_sys", "used_cpu_user"))
+    return (
+        round(scripts / elapsed),
+        round((new["usec"] - old["usec"]) / scripts),
+        f"{cpu / elapsed:.1%}",
+    )
+
+
 async def simulated(redis, count, total, callers, call_seconds, seconds=6):
     async with Fleet(redis, f"{count} on {total}", total) as fleet:
         for bulkhead in await fleet.start(count):
             fleet.work(bulkhead, callers, call_seconds)
         await asyncio.sleep(2)
         fleet.served.clear()
-        before, began = redis.command("INFO", "all"), time.monotonic()
+        before = redis.command("INFO", "all")
         peak, used = await fleet.gauge.watch(seconds, total)
-        after, elapsed = redis.command("INFO", "all"), time.monotonic() - began
+        load = load_since(redis, before)
         served, key = len(fleet.served), max(redis.command("KEYS", "*:shares"), key=len)
         size = redis.command("MEMORY", "USAGE", key)
-    old, new = before["cmdstat_evalsha"], after["cmdstat_evalsha"]
-    scripts = new["calls"] - old["calls"]
-    cpu = sum(after[name] - before[name] for name in ("used_cpu_sys", "used_cpu_user"))
-    return (
-        *(count, total, peak, used, f"{served} in {seconds} s", round(scripts / elapsed)),
-        *(round((new["usec"] - old["usec"]) / scripts), f"{cpu / elapsed:.1%}", size // 1024),
-    )
+    return count, total, peak, f"{used:.1%}", f"{served} in {seconds} s", *load, size // 1024
 
 
 async def main():
@@ -191,6 +231,8 @@ async def main():
         await real_processes(redis)
     with redis_server() as redis:
         await newly_busy(redis)
+        await many_hosts(redis)
+    with redis_server() as redis:
         rows = [
             await simulated(redis, 12, 4, callers=2, call_seconds=0.05),
             await simulated(redis, 1000, 50, callers=1, call_seconds=0.2),

@@ -2,11 +2,12 @@
 
 Eight real processes, half of them async and half blocking, share one quota. The HTTP server has a
 token bucket of exactly that size, takes each request's tokens as it arrives, and answers 429 if
-they are not there. A caller states a quarter more than the true cost, and then charges the truth.
+they are not there. A caller states a cost, and then charges the true one.
 
 Each run lasts 30 s from when every process has made a call. After 8 s one process is killed with
 SIGKILL. After 16 s Redis is killed, and it is started empty 2 s later. "Used" is the tokens that
-the server accepted, over those that it had on offer. The 429s are counted from the first request.
+the server accepted, over those in its bucket at the start and all that have come since. The 429s
+are counted from the first request.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from tests.support.redis_server import redis_server
 
 from .report import table
 
-SMALL, LARGE = Load((50, 350)), Load((1000, 8000))
+SMALL, LARGE = Load((50, 350)), Load((1000, 10_000))
 LIGHT = Load((50, 350), callers=1, pause=0.2)
 EACH_SECOND = Quota(20_000, per=1, unit="tokens")
 RUNS = {
@@ -25,7 +26,8 @@ RUNS = {
     "all busy, 10 s of burst": (Quota(200_000, per=10, unit="tokens"), [SMALL] * 8),
     "two busy, six light": (EACH_SECOND, [SMALL._replace(callers=8)] * 2 + [LIGHT] * 6),
     "costs up to half the burst": (EACH_SECOND, [LARGE] * 8),
-    "costs stated a fifth too low": (EACH_SECOND, [SMALL._replace(overestimate=0.8)] * 8),
+    "estimates a quarter too high": (EACH_SECOND, [SMALL._replace(overestimate=1.25)] * 8),
+    "estimates a fifth too low": (EACH_SECOND, [SMALL._replace(overestimate=0.8)] * 8),
 }
 
 

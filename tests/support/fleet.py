@@ -7,7 +7,7 @@ from contextlib import suppress
 import redis as sync_redis
 from redis.asyncio import Redis
 
-from aiobulkhead import Bulkhead, BulkheadFull, Fixed
+from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed
 from aiobulkhead.redis import SharedLimit
 
 LEASE = 1.0  # every period of the protocol scales with it, so the tests run five times as fast
@@ -16,14 +16,16 @@ OPTIONS = {"policy": Fixed(), "initial_limit": 100, "max_wait": None}
 
 
 class Link(Redis):
-    """A real client that counts its requests, and that can be cut off."""
+    """A real client that counts its requests, and can be cut off or `distance` seconds away."""
 
-    cut, sent, answered = False, 0, 0
+    cut, sent, answered, distance = False, 0, 0, 0
 
     async def evalsha(self, *arguments):
         self.sent += 1
         if self.cut:
             raise sync_redis.ConnectionError("partitioned")
+        if self.distance:
+            await asyncio.sleep(self.distance)
         reply = await super().evalsha(*arguments)
         self.answered += 1
         return reply
@@ -51,11 +53,11 @@ class Process:
     def share(self):
         return self.bulkhead.limit
 
-    def work(self, callers=30, wait=lambda: asyncio.sleep(0.02)):
+    def work(self, callers=30, wait=lambda: asyncio.sleep(0.02), cost=None):
         async def caller():
             while True:
                 with suppress(BulkheadFull):
-                    async with self.bulkhead:
+                    async with self.bulkhead.acquire(cost=cost):
                         await self.dependency.call(wait)
                         self.served += 1
                     continue
@@ -90,14 +92,17 @@ class Fleet:
         self.stack.push_async_callback(link.aclose)
         return link
 
-    async def limit(self, total, name="x", link=None, lease=LEASE, **options):
+    async def limit(self, total=None, name="x", link=None, lease=LEASE, **options):
         shared = SharedLimit(link or self.link(), name, total=total, lease=lease, **options)
         return await self.stack.enter_async_context(shared)
 
-    async def join(self, total, link=None, max_wait=None, **options):
+    async def join(self, total=None, link=None, max_wait=None, member=None, **options):
         link = link or self.link()
         shared = await self.limit(total, link=link, **options)
-        bulkhead = Bulkhead("x", shared=shared, **OPTIONS | {"max_wait": max_wait})
+        settings = OPTIONS | {"max_wait": max_wait, "shared": shared}
+        bulkhead = (
+            BulkheadGroup(**settings).bulkhead(member) if member else Bulkhead("x", **settings)
+        )
         process = Process(self.dependency, link, shared, bulkhead)
         self.stack.push_async_callback(process.rest)
         return process
@@ -108,9 +113,6 @@ class Fleet:
             lambda: all(p.share == p.bulkhead.in_flight == total // count for p in processes)
         )
         return processes
-
-    def skip_cold_start(self):
-        self.server.command("SET", "aiobulkhead:v1:{limit:x}:alive", '{"since":0,"wait":0}')
 
     def stored(self):
         return self.server.command("KEYS", "*")

@@ -1,6 +1,7 @@
 """Real processes that share a token quota, and an HTTP server that enforces it with 429s."""
 
 import asyncio
+import logging
 import multiprocessing
 import random
 import threading
@@ -26,7 +27,7 @@ class Load(NamedTuple):
     costs: tuple[int, int]
     callers: int = 4
     pause: float = 0  # mean seconds between a caller's calls
-    overestimate: float = 1.25
+    overestimate: float = 1
     blocking: bool = False
 
 
@@ -54,7 +55,7 @@ class Provider:
     def since(self, first):
         """The accepted part of the tokens on offer, and the refused part of the requests."""
         last = self.read()
-        on_offer = (last.at - first.at) * self.rate + first.level - last.level
+        on_offer = (last.at - first.at) * self.rate + first.level
         refused = (last.refused - first.refused) / max(1, last.requests - first.requests)
         return (last.tokens - first.tokens) / on_offer, refused
 
@@ -97,6 +98,7 @@ async def quota_fleet(redis_url, quota, loads, lease=5.0):
 
 
 def _work(index, redis_url, url, quota: Quota, load, lease):
+    logging.disable()  # the outage is no news
     client = (redis.Redis if load.blocking else redis.asyncio.Redis).from_url(redis_url)
     shared = SharedLimit(client, "llm", quotas=[quota], lease=lease)
     llm, rng = Bulkhead("llm", shared=shared, max_wait=None), random.Random(index)

@@ -42,6 +42,14 @@ class RedisServer:
         finally:
             self._process.send_signal(signal.SIGCONT)
 
+    def skip_cold_start(self) -> None:
+        """Spare the first process of the fleet "x" its wait for holders that may be out there."""
+        self.command("SET", "aiobulkhead:v1:{limit:x}:alive", '{"since":0,"wait":0}')
+
+    def denials(self) -> list[dict]:
+        with redis.Redis("127.0.0.1", self.port, decode_responses=True) as client:
+            return client.acl_log()
+
     def command(self, *words: object):
         with redis.Redis("127.0.0.1", self.port, decode_responses=True) as client:
             return client.execute_command(*words)

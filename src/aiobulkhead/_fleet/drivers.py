@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -64,7 +65,7 @@ class TaskDriver:
             async with asyncio.timeout(self.renewer.timeout) as deadline:
                 grants = await self._ledger.renew(batch.asks)
         except Exception as error:
-            cause = _unanswered(self.renewer.timeout, error) if deadline.expired() else error
+            cause = _unanswered(self.renewer, error) if deadline.expired() else error
             self.renewer.failed(batch, cause, time.monotonic())
         else:
             self.renewer.answered(batch, grants, time.monotonic())
@@ -113,38 +114,41 @@ class ThreadDriver:
             self._settled.set()
 
     def _exchange(self, batches: list[Batch]) -> None:
-        requests = [self._send(batch) for batch in batches]
-        wait(requests, self.renewer.timeout)
-        for batch, request in zip(batches, requests, strict=True):
-            if (
-                error := request.exception()
-                if request.done()
-                else _unanswered(self.renewer.timeout)
-            ):
-                self.renewer.failed(batch, error, time.monotonic())
+        renewer, requests = self.renewer, [self._send(batch) for batch in batches]
+        wait([reply for reply, _ in requests], renewer.timeout)
+        for batch, (reply, thread) in zip(batches, requests, strict=True):
+            error = reply.exception() if reply.done() else _unanswered(renewer, _handled_by(thread))
+            if error is None:
+                renewer.answered(batch, reply.result(), time.monotonic())
             else:
-                self.renewer.answered(batch, request.result(), time.monotonic())
+                renewer.failed(batch, error, time.monotonic())
 
-    def _send(self, batch: Batch) -> Future[list[Grant]]:
-        request: Future[list[Grant]] = Future()
+    def _send(self, batch: Batch) -> tuple[Future[list[Grant]], Thread]:
+        reply: Future[list[Grant]] = Future()
 
         def run() -> None:
             try:
-                request.set_result(self._ledger.renew_blocking(batch.asks))
+                reply.set_result(self._ledger.renew_blocking(batch.asks))
             except Exception as error:
-                request.set_exception(error)
+                reply.set_exception(error)
 
+        thread = Thread(target=run, name=NAME, daemon=True)
         if self._requests.acquire(blocking=False):
-            request.add_done_callback(lambda _: self._requests.release())
+            reply.add_done_callback(lambda _: self._requests.release())
             try:
-                Thread(target=run, name=NAME, daemon=True).start()
+                thread.start()
             except RuntimeError as error:  # too many threads, or the interpreter is shutting down
-                request.set_exception(error)
-        return request
+                reply.set_exception(error)
+        return reply, thread
 
 
-def _unanswered(seconds: float, error: BaseException | None = None) -> BaseException:
-    """What the client was retrying when its time ran out, if anything."""
+def _handled_by(thread: Thread) -> BaseException | None:
+    handled = sys._current_exceptions().get(thread.ident or 0)  # noqa: SLF001 (it is documented)
+    return handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+
+
+def _unanswered(renewer: Renewer, error: BaseException | None) -> BaseException:
+    """What the client was retrying when the time ran out: even a wrong password, in redis-py 8."""
     while error is not None and not isinstance(error, RedisError):
         error = error.__context__
-    return error or TimeoutError(f"no reply within {seconds:.2g} s")
+    return error or TimeoutError(f"no reply within {renewer.timeout:.2g} s")

@@ -166,7 +166,7 @@ class QuotaLease(Bucket, Lease):
 
     def _parts(self, amount: float) -> int:
         """The least share that has room for `amount`. Rounded down, so that thirds add up."""
-        return max(amount > 0, int(min(1, amount / self._fleet_burst) * WHOLE))
+        return max(int(amount > 0), int(min(1, amount / self._fleet_burst) * WHOLE))
 
     def _room(self, parts: int) -> float:
         return parts / WHOLE * self._fleet_burst

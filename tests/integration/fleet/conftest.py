@@ -15,6 +15,5 @@ def server():
 @pytest.fixture
 async def fleet(server):
     async with AsyncExitStack() as stack:
-        fleet = Fleet(server, stack)
-        fleet.skip_cold_start()
-        yield fleet
+        server.skip_cold_start()
+        yield Fleet(server, stack)
