@@ -62,6 +62,9 @@ class Constraint:
     def released(self, ticket: Ticket, now: float) -> None:
         """The call gives up its slot."""
 
+    def enforced(self, now: float) -> None:
+        """A dry run has ended, in which calls were admitted whatever the delay."""
+
     def forked(self) -> None:
         """This is a child process, in which no call is in flight or queued."""
 

@@ -125,6 +125,8 @@ class Semaphore:
             self.admitted -= 1
             self.take(ticket, now, ticket.state)
             ticket.began, ticket.concurrency = began, concurrency
+        for constraint in self.constraints:
+            constraint.enforced(now)
 
     # The queue.
 

@@ -56,6 +56,7 @@ class Blocks:
         for frame in list(self.recent.copy()):
             if (ticket := self.recent.pop(frame, None)) is not None:
                 index.add(frame, ticket)
+                self._index = index  # again, in case a finalizer's exit has just dropped it
         return index
 
 

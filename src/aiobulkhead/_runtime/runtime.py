@@ -78,7 +78,11 @@ class Runtime:
             ticket.loop, ticket.owner = loop, id(task)
         else:
             ticket.loop, ticket.owner = self._adopt_loop(), current_owner()
-        return self.limiter.try_acquire(ticket, time.monotonic())
+        try:
+            return self.limiter.try_acquire(ticket, time.monotonic())
+        except BaseException:  # from a log filter, say, once the slot is taken
+            self.limiter.cancel(ticket, time.monotonic())
+            raise
 
     async def wait(self, ticket: Ticket) -> None:
         limiter, waiters = self.limiter, self._loops.get(ticket.loop, {})
