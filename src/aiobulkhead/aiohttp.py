@@ -103,7 +103,8 @@ class BulkheadMiddleware:
 
 async def _body(request: aiohttp.ClientRequest) -> bytes | None:
     """None if it is not in memory."""
-    if isinstance(request.body, aiohttp.BytesPayload):
+    # aiohttp 3.12.0 cannot yet give a body back.
+    if isinstance(request.body, aiohttp.BytesPayload) and hasattr(request.body, "as_bytes"):
         return await request.body.as_bytes()
     return None if request.body else b""
 

@@ -165,8 +165,10 @@ class _Body(urllib3.HTTPResponse):
     def read(self, *args: Any, **kwargs: Any) -> bytes:
         return self._through(partial(super().read, *args, **kwargs))
 
-    def read1(self, *args: Any, **kwargs: Any) -> bytes:
-        return self._through(partial(super().read1, *args, **kwargs))
+    if hasattr(urllib3.HTTPResponse, "read1"):  # since 2.2; the io module looks for it
+
+        def read1(self, *args: Any, **kwargs: Any) -> bytes:
+            return self._through(partial(super().read1, *args, **kwargs))
 
     def read_chunked(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
         chunks = super().read_chunked(*args, **kwargs)

@@ -102,6 +102,16 @@ async def test_forked_child_has_every_slot_and_none_of_its_parents_connections(n
     assert before == after != child
 
 
+def test_client_never_entered_ticks_on_trio_while_its_call_hangs(lib):
+    async def answer(request):
+        while 1 not in outcomes.running:
+            await trio.sleep(0.01)
+        return lib.Response(200)
+
+    client, _ = lib.client(lib.MockTransport(answer), policy=(outcomes := Outcomes()))
+    assert trio.run(client.get, "http://a.test").status_code == 200
+
+
 def test_inner_transport_that_cannot_serve_the_client_is_named(lib):
     with pytest.raises(TypeError, match="AsyncHTTPTransport"):
         lib.Client(transport=lib.Transport(lib.AsyncHTTPTransport(verify=False))).get(

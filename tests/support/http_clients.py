@@ -48,10 +48,11 @@ class Client:
 
 class Blocking(Client):
     def start(self, way):
-        self._threads = ThreadPoolExecutor(50)
+        self._threads = []  # one for each caller, or it could borrow an earlier caller's slot
 
     def stop(self):
-        self._threads.shutdown()
+        for thread in self._threads:
+            thread.shutdown()
 
     def run(self, scenario):
         def to_the_end():
@@ -61,7 +62,8 @@ class Blocking(Client):
                 return end.value
             raise AssertionError("the scenario suspended")
 
-        return asyncio.wrap_future(self._threads.submit(to_the_end))
+        self._threads.append(thread := ThreadPoolExecutor(1))
+        return asyncio.wrap_future(thread.submit(to_the_end))
 
     async def sleep(self, seconds):
         time.sleep(seconds)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _checks
 from .._bulkhead import BulkheadOptions, runtime_of
-from .._group import BulkheadGroup, defaults_of, keep_ticking
+from .._group import BulkheadGroup, defaults_of
 from .._runtime.fork import after_fork
 from .._types import BulkheadFull, Outcome, Priority
 from .call import Call, Outgoing, Rules
@@ -100,7 +100,7 @@ class Gate:
 
         owner = threading.current_thread() if loop is None else loop.current_task()
         if loop is not None:
-            keep_ticking(group)
+            loop.keep_ticking(group)
         # Weak, or a task whose result is a dropped response would keep it alive.
         holder = weakref.ref(owner), name
         slot: Slot

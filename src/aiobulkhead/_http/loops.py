@@ -5,12 +5,15 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
+from .._group import BulkheadGroup, keep_ticking
 from .._runtime.waiters import current_task, trio_task
 
 # Beyond this many, loops that were stopped and never closed lose their idle connections.
 MOST_LOOPS = 100
+IDLE_CHECK = 5  # seconds between looks at all of a group's members, to see if it still needs ticks
 
 Closer = Callable[[], Awaitable[object]]
 
@@ -39,6 +42,10 @@ class Loop:
     def current_task(self) -> object:
         raise NotImplementedError
 
+    def keep_ticking(self, group: BulkheadGroup) -> None:
+        """Have the group's members ticked while calls hang, though its client was never entered."""
+        raise NotImplementedError
+
     def close_soon(self, close: Closer) -> None:
         """Run `close` in a task of its own. Safe on any thread, and in a finalizer."""
         raise NotImplementedError
@@ -63,6 +70,9 @@ class _Asyncio(Loop):
     def current_task(self) -> object:
         return current_task(self._native) or self
 
+    def keep_ticking(self, group: BulkheadGroup) -> None:
+        keep_ticking(group)
+
     def close_soon(self, close: Closer) -> None:
         with suppress(RuntimeError):  # the loop is closed
             self._native.call_soon_threadsafe(self._spawn, close)
@@ -78,6 +88,10 @@ class _Asyncio(Loop):
 
 
 class _Trio(Loop):
+    def __init__(self, token: object) -> None:
+        super().__init__(token)
+        self._ticking: set[BulkheadGroup] = set()
+
     @property
     def closed(self) -> bool:
         try:
@@ -88,6 +102,19 @@ class _Trio(Loop):
 
     def current_task(self) -> object:
         return trio_task()
+
+    def keep_ticking(self, group: BulkheadGroup) -> None:
+        if group not in self._ticking:
+            self._ticking.add(group)
+            self._spawn(partial(self._tick_while_busy, group))  # trio ends it with the run
+
+    async def _tick_while_busy(self, group: BulkheadGroup) -> None:
+        async with group:
+            while True:
+                await sys.modules["trio"].sleep(IDLE_CHECK)
+                if not any(member.in_flight or member.waiting for member in group.values()):
+                    break
+            self._ticking.discard(group)
 
     def close_soon(self, close: Closer) -> None:
         with suppress(RuntimeError):  # the run is over
@@ -114,7 +141,7 @@ def current_loop() -> Loop:
         native: Any = asyncio.get_running_loop()
         kind = _Asyncio
     except RuntimeError:
-        if "trio" not in sys.modules:
+        if trio_task() is None:
             raise
         native, kind = sys.modules["trio"].lowlevel.current_trio_token(), _Trio
     if (loop := _loops.get(native)) is None:

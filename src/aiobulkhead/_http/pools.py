@@ -34,7 +34,9 @@ class Blueprint:
         options = dict(options)
         trust_env = options.pop("trust_env", True)
         verify, cert = options.pop("verify", True), options.pop("cert", None)
-        options["verify"] = library.create_ssl_context(verify, cert, trust_env)
+        options["verify"] = library.create_ssl_context(
+            verify=verify, cert=cert, trust_env=trust_env
+        )
         if options.get("socket_options") is not None:
             options["socket_options"] = list(options["socket_options"])
         self._options = options | {"limits": limits}

@@ -1,7 +1,6 @@
 """The bound on requests in flight over all hosts."""
 
 import math
-import time
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from .._engine.permit import Ticket
 from .._policies.fixed import Fixed
 from .._runtime.fork import after_fork
 from .._runtime.runtime import new_runtime
-from .._types import BulkheadFull, Outcome, Reason
+from .._types import Outcome, Reason
 
 # The part of the total that only a host with nothing in flight may take. With less, fewer hung
 # hosts use it up; with more, busy hosts leave more of the total unused.
@@ -50,6 +49,8 @@ class Total(Constraint):
             host.on_tick(lambda: _dismiss_unless_enforced(alive(), waiting))
         waiting[ticket] = self.runtime.limiter
         try:
+            if not host.enforce:  # since the caller looked
+                ticket.max_wait = 0
             yield
         finally:
             del waiting[ticket]
@@ -73,7 +74,10 @@ def _dismiss_unless_enforced(host: Limiter | None, waiting: dict[Ticket, Limiter
     if host is None or host.enforce:
         return
     for ticket, total in waiting.copy().items():
-        if (waiter := ticket.waiter) is not None:
-            ticket.refusal = BulkheadFull(host.name, host.limit, Reason.MAX_TOTAL)
-            total.cancel(ticket, time.monotonic())
-            waiter.wake()
+        total.update(_run_out_of_time, ticket)
+
+
+def _run_out_of_time(ticket: Ticket) -> None:
+    ticket.max_wait = 0
+    if ticket.waiter is not None:
+        ticket.waiter.wake()
