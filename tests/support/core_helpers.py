@@ -1,4 +1,5 @@
 import asyncio
+import time
 from contextlib import suppress
 
 from aiobulkhead import Bulkhead, BulkheadFull, Fixed, Outcome
@@ -77,3 +78,11 @@ async def assert_whole(bulkhead):
     assert (bulkhead.in_flight, bulkhead.waiting, bulkhead.stats().oldest_call_age) == (0, 0, 0)
     calls = [attempt(bulkhead.acquire(max_wait=0)) for _ in range(bulkhead.limit + 1)]
     assert await asyncio.gather(*calls) == [None] * bulkhead.limit + ["full"]
+
+
+def wait_until(condition):
+    """Block until another thread has made it true."""
+    deadline = time.perf_counter() + 30
+    while not condition():
+        assert time.perf_counter() < deadline, "it never came true"
+        time.sleep(0.0005)

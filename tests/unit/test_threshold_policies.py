@@ -229,3 +229,8 @@ async def test_fixed_never_moves():
     bulkhead = Bulkhead("dep", policy=Fixed())
     await drive(bulkhead, 30, 60, lambda: 2, lambda: Outcome.OVERLOAD)
     assert (bulkhead.limit, bulkhead.adjustments) == (20, ())
+
+
+def test_window_too_large_to_allocate_is_a_value_error():
+    with pytest.raises(ValueError, match="window must be at most"):
+        AIMD(window=10**10)

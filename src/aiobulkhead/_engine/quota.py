@@ -100,6 +100,10 @@ class Bucket(Constraint):
     def charged(self, ticket: Ticket, previous: Mapping[str, float], now: float) -> None:
         self._spend(self._amount(ticket.cost) - self._amount(previous), now)
 
+    def enforced(self, now: float) -> None:
+        # An hour's dry run at twice the rate must not be paid for with an hour's wait.
+        self._spend(min(0.0, self._available(now)), now)
+
     def forked(self) -> None:
         self._queued = {}
 
