@@ -1,6 +1,7 @@
 """One bulkhead a host, for requests."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Hashable
 from functools import partial
 from typing import Any, TypeVar, Unpack
@@ -86,7 +87,7 @@ class BulkheadAdapter(HTTPAdapter):
         )
         self._gate, self._pool_sizes = self._new_gate(), (pool_connections, pool_maxsize)
         super().__init__(pool_connections, pool_maxsize, max_retries)
-        after_fork(self)
+        self._fork_guard = _ForkGuard(self, self._pool_sizes)
 
     # A session can be pickled. The copy has the settings, and bulkheads of its own.
     __attrs__ = [*HTTPAdapter.__attrs__, "_new_gate", "_pool_sizes"]  # noqa: RUF012
@@ -94,12 +95,7 @@ class BulkheadAdapter(HTTPAdapter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc, unused-ignore]
         self._gate = self._new_gate()
-        after_fork(self)
-
-    def forked(self) -> None:
-        """Start with no connections, since a child must not speak on its parent's."""
-        self.proxy_manager = {}
-        self.init_poolmanager(*self._pool_sizes)
+        self._fork_guard = _ForkGuard(self, self._pool_sizes)
 
     @property
     def group(self) -> BulkheadGroup:
@@ -127,6 +123,19 @@ class BulkheadAdapter(HTTPAdapter):
             call.end(exc)
             raise
         return response
+
+
+class _ForkGuard:
+    """Gives a child process connections of its own, since it must not speak on its parent's."""
+
+    def __init__(self, adapter: HTTPAdapter, pool_sizes: tuple[int, int]) -> None:
+        self._adapter, self._pool_sizes = weakref.ref(adapter), pool_sizes
+        after_fork(self)
+
+    def forked(self) -> None:
+        if (adapter := self._adapter()) is not None:
+            adapter.proxy_manager = {}
+            adapter.init_poolmanager(*self._pool_sizes)
 
 
 def _outgoing(request: requests.PreparedRequest) -> Outgoing:

@@ -4,6 +4,7 @@ import ssl
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+from .._runtime.fork import after_fork
 from .loops import Loop
 
 # A cancellation at the wrong moment strands a connection in httpcore's pool until the pool is
@@ -76,6 +77,18 @@ class Pool:
     async def aclose(self) -> None:
         for transport in self._transports:
             await transport.aclose()
+
+
+class ThreadPools:
+    """The pool that all threads share. A child process must not speak on its parent's."""
+
+    def __init__(self, blueprint: Blueprint, transport_class: Any) -> None:
+        self._blueprint, self._transport_class = blueprint, transport_class
+        self.forked()
+        after_fork(self)
+
+    def forked(self) -> None:
+        self.current = self._blueprint.build(self._transport_class)
 
 
 class LoopPools:

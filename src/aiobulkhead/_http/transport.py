@@ -8,14 +8,13 @@ from contextlib import AsyncExitStack
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from .._group import BulkheadGroup
-from .._runtime.fork import after_fork
 from .._types import BulkheadFull, Outcome, Priority
 from .body import AsyncBody, Body
 from .call import Call, Outgoing
 from .gate import Gate, HostOptions
 from .hosts import host_key
 from .loops import Loop, current_loop
-from .pools import Blueprint, ConnectionOptions, LoopPools, Pool
+from .pools import Blueprint, ConnectionOptions, LoopPools, ThreadPools
 
 Request = TypeVar("Request", bound=Any)
 Response = TypeVar("Response", bound=Any)
@@ -71,21 +70,15 @@ class Transport(Generic[Request, Response, Inner]):
                 max_connections=2 * max_total, max_keepalive_connections=self._idle_connections
             )
             self._blueprint = Blueprint(library, self._proxies, limits, connection)
+            self._thread_pools = ThreadPools(self._blueprint, library.HTTPTransport)
         elif not isinstance(transport, library.AsyncBaseTransport | library.BaseTransport):
             raise TypeError(f"transport must be one of {library.__name__}'s, not {transport!r}")
         elif connection:
             names = ", ".join(connection)
             raise TypeError(f"{names} would be ignored: set it on the transport you gave")
-        self.forked()
-        after_fork(self)
-
-    def forked(self) -> None:
-        """Start with no connections, since a child must not speak on its parent's."""
         # A connection works only on the loop that opened it.
         self._loop_pools: weakref.WeakKeyDictionary[Loop, LoopPools] = weakref.WeakKeyDictionary()
         self._entered: weakref.WeakKeyDictionary[Loop, AsyncExitStack] = weakref.WeakKeyDictionary()
-        if self._given is None:
-            self._pool: Pool = self._blueprint.build(self._library.HTTPTransport)
 
     @property
     def group(self) -> BulkheadGroup:
@@ -94,7 +87,7 @@ class Transport(Generic[Request, Response, Inner]):
 
     def handle_request(self, request: Request) -> Response:
         if self._given is None:
-            inner = self._pool.transport_for(request.url)
+            inner = self._thread_pools.current.transport_for(request.url)
         else:
             inner = self._given_as(self._library.BaseTransport, "Client")
         call = self._call(request, None)
@@ -193,13 +186,13 @@ class Transport(Generic[Request, Response, Inner]):
 
     def __exit__(self, *exc_info: Any) -> None:
         if self._given is None:
-            self._pool.close()
+            self._thread_pools.current.close()
         else:
             self._given.__exit__(*exc_info)
 
     def close(self) -> None:
         if self._given is None:
-            self._pool.close()
+            self._thread_pools.current.close()
         elif isinstance(self._given, self._library.BaseTransport):
             self._given.close()
 
