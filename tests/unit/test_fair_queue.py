@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import gc
+import time
 import tracemalloc
 
 import pytest
@@ -105,6 +106,17 @@ async def test_slots_are_kept_free_only_from_a_light_ones_refusal_until_it_goes_
     assert await served_of(bulkhead, 99, priority=Priority.HIGH, max_wait=1e-6, **flood) == 40
     await asyncio.sleep(6)
     assert await served_of(bulkhead, 99, **flood) == 40
+
+
+@pytest.mark.parametrize("favoured", [{"tenant": "quiet"}, {"priority": Priority.HIGH}])
+@on_virtual_time
+async def test_waiter_gets_a_reserved_slot_when_the_reserve_lapses_though_no_call_ends(favoured):
+    bulkhead, began = fixed(10), time.monotonic()
+    await asyncio.gather(served_of(bulkhead, 10), served_of(bulkhead, 1, **favoured))
+    tasks = [await hold(bulkhead) for _ in range(8)]
+    await call(bulkhead.acquire(max_wait=None))
+    assert time.monotonic() - began == pytest.approx(5)
+    await end(*tasks)
 
 
 @on_virtual_time

@@ -57,7 +57,10 @@ class Headroom(Constraint):
         # All the steps together never come to more than half, and three for rounding.
         if not 0 < free <= size / 2 + 3:
             return 0.0
-        return math.inf if free <= self._kept_from(ticket.priority, size, now) else 0.0
+        if free > self._kept_from(ticket.priority, size, now):
+            return 0.0
+        lapses = (_in_use_until(slots, last) for last in self._last_wanted[ticket.priority + 1 :])
+        return min(lapse for lapse in lapses if lapse > now) - now
 
     def admitted(self, ticket: Ticket, now: float) -> None:
         self._admitted[ticket.priority] += 1
@@ -114,7 +117,7 @@ class FairShare(Constraint):
             return 0.0
         self._heaviest = self.holders.most(slots.in_flight)
         kept = min(most, _needed(self._light_share, FAIR_MISS_RATE))
-        return math.inf if free <= round(kept * self._weight(ticket) ** 2) else 0.0
+        return self._until - now if free <= round(kept * self._weight(ticket) ** 2) else 0.0
 
     def admitted(self, ticket: Ticket, now: float) -> None:
         self._light_share += (self.serves(ticket, now) - self._light_share) / SHARE_MEMORY
