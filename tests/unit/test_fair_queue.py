@@ -113,7 +113,7 @@ async def test_slots_are_kept_free_only_from_a_light_ones_refusal_until_it_goes_
 async def test_waiter_gets_a_reserved_slot_when_the_reserve_lapses_though_no_call_ends(favoured):
     bulkhead, began = fixed(10), time.monotonic()
     await asyncio.gather(served_of(bulkhead, 10), served_of(bulkhead, 1, **favoured))
-    tasks = [await hold(bulkhead) for _ in range(8)]
+    tasks = [await hold(bulkhead.acquire(max_wait=None)) for _ in range(9)]
     await call(bulkhead.acquire(max_wait=None))
     assert time.monotonic() - began == pytest.approx(5)
     await end(*tasks)
