@@ -1,15 +1,19 @@
-"""Requests a second through the transport, as a share of a plain client's. Target: 95%.
+"""Requests a second through the transport, as a share of a plain client's.
 
 A healthy server in its own process answers at once, so the client's CPU is the bottleneck and
 all of the transport's cost shows. A fixed number of tasks each send one request after another.
-The two clients take short turns, in alternating order, so that both meet the same noise; the
-share is the median over the pairs of turns. The transport has its default settings.
+The two clients take short turns, in alternating order, so that both meet the same noise; each
+figure is the median over the pairs of turns. The transport has its default settings.
 """
 
 import asyncio
 import importlib
 import statistics
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -18,43 +22,90 @@ from tests.support.servers import free_port
 
 from .report import table
 
-CASES = [(library, tasks) for library in ("httpx", "httpx2") for tasks in (1, 10, 100)]
-SECONDS = 12  # for each case
-TURN = 30  # requests, or two from each task if that is more
+CASES = [
+    (library, client, tasks)
+    for library in ("httpx", "httpx2")
+    for client, tasks in (
+        ("AsyncClient", 1),
+        ("AsyncClient", 10),
+        ("AsyncClient", 100),
+        ("Client", 1),
+    )
+]
+SECONDS = 10  # for each case
+TURN = 20  # requests, or two from each task if that is more
+
+# Sends one turn's requests, and returns their number.
+Send = Callable[[], int]
 
 
-async def rate(client, url: str, tasks: int) -> float:
+class Turn(NamedTuple):
+    """Seconds a request."""
+
+    elapsed: float
+    cpu: float
+
+
+@contextmanager
+def from_tasks(client, url: str, tasks: int) -> Iterator[Send]:
     each = max(2, TURN // tasks)
 
-    async def send() -> None:
+    async def task() -> None:
         for _ in range(each):
             (await client.get(url)).raise_for_status()
 
-    began = time.perf_counter()
-    await asyncio.gather(*(send() for _ in range(tasks)))
-    return tasks * each / (time.perf_counter() - began)
+    async def send() -> int:
+        await asyncio.gather(*(task() for _ in range(tasks)))
+        return tasks * each
+
+    with asyncio.Runner() as runner:
+        yield lambda: runner.run(send())
+        runner.run(client.aclose())
 
 
-async def compare(library: str, url: str, tasks: int) -> list[object]:
-    make = importlib.import_module(library).AsyncClient
+@contextmanager
+def from_this_thread(client, url: str) -> Iterator[Send]:
+    def send() -> int:
+        for _ in range(TURN):
+            client.get(url).raise_for_status()
+        return TURN
+
+    with client:
+        yield send
+
+
+def take_turn(send: Send) -> Turn:
+    began, cpu = time.perf_counter(), time.process_time()
+    requests = send()
+    return Turn((time.perf_counter() - began) / requests, (time.process_time() - cpu) / requests)
+
+
+def compare(url: str, library: str, client: str, tasks: int) -> list[object]:
+    make = partial(getattr(importlib.import_module(library), client), trust_env=False)
     transport = importlib.import_module(f"aiobulkhead.{library}").BulkheadTransport(trust_env=False)
-    async with make(trust_env=False) as plain, make(transport=transport) as limited:
-        rates, until = {plain: [], limited: []}, time.monotonic() + SECONDS
+    sender = from_this_thread if client == "Client" else partial(from_tasks, tasks=tasks)
+    with sender(make(), url) as plain, sender(make(transport=transport), url) as limited:
+        turns, until = {plain: [], limited: []}, time.monotonic() + SECONDS
         while time.monotonic() < until:
-            for client in (plain, limited, limited, plain):
-                rates[client].append(await rate(client, url, tasks))
-    theirs, ours = rates[plain][1:], rates[limited][1:]  # the first turn warms up
-    share = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-    medians = (f"{statistics.median(each):.0f}" for each in (theirs, ours))
-    return [library, tasks, *medians, f"{share:.0%}"]
+            for send in (plain, limited, limited, plain):
+                turns[send].append(take_turn(send))
+    pairs = list(zip(turns[plain], turns[limited], strict=True))[1:]  # the first turn warms up
+    return [
+        f"`{library}.{client}`",
+        tasks,
+        f"{statistics.median(1 / theirs.elapsed for theirs, _ in pairs):,.0f}",
+        f"{statistics.median(theirs.elapsed / ours.elapsed for theirs, ours in pairs):.0%}",
+        f"{statistics.median(theirs.cpu / ours.cpu for theirs, ours in pairs):.0%}",
+        f"{statistics.median(ours.cpu - theirs.cpu for theirs, ours in pairs) * 1e6:+.0f}",
+    ]
 
 
 def main() -> None:
     port = free_port()
     with http_server(port):
-        url = f"http://127.0.0.1:{port}"
-        rows = [asyncio.run(compare(library, url, tasks)) for library, tasks in tqdm(CASES)]
-    table("transport", ["client", "tasks", "plain, a second", "transport, a second", "share"], rows)
+        rows = [compare(f"http://127.0.0.1:{port}", *case) for case in tqdm(CASES)]
+    header = "client", "at once", "plain, a second", "share", "share, by CPU time", "µs added"
+    table("transport", header, rows)
 
 
 if __name__ == "__main__":
