@@ -24,6 +24,7 @@ EACH_SECOND = Quota(20_000, per=1, unit="tokens")
 RUNS = {
     "all busy": (EACH_SECOND, [SMALL] * 8),
     "all busy, 10 s of burst": (Quota(200_000, per=10, unit="tokens"), [SMALL] * 8),
+    "all busy, 0.1 s of burst": (Quota(20_000, per=1, unit="tokens", burst=2000), [SMALL] * 8),
     "two busy, six light": (EACH_SECOND, [SMALL._replace(callers=8)] * 2 + [LIGHT] * 6),
     "costs up to half the burst": (EACH_SECOND, [LARGE] * 8),
     "estimates a quarter too high": (EACH_SECOND, [SMALL._replace(overestimate=1.25)] * 8),

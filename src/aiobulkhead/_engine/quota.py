@@ -66,39 +66,39 @@ class Bucket(Constraint):
         self.label = str(quota)
         self.units = () if quota.unit is None else (quota.unit,)
         self._unit, self._rate = quota.unit, quota.limit / quota.per
-        self._size = self._level = quota.burst or quota.limit
+        self.size = self._level = quota.burst or quota.limit
         self._level_at = 0.0
         # Only a waiter of the same priority, tenant and kind is sure to be served first.
         self._queued: dict[Hashable, tuple[int, float]] = {}
 
     def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
-        return self._time_to(self._amount(ticket.cost), now)
+        return self.time_to(self.amount_of(ticket.cost), now)
 
     def least_wait(self, ticket: Ticket, now: float) -> float:
         _, ahead = self._queued.get((ticket.priority, ticket.tenant, ticket.kind), (0, 0.0))
-        return self._time_to(ahead + self._amount(ticket.cost), now)
+        return self.time_to(ahead + self.amount_of(ticket.cost), now)
 
     def check(self, cost: Mapping[str, float]) -> None:
-        if (amount := self._amount(cost)) > self._size:
+        if (amount := self.amount_of(cost)) > self.size:
             raise ValueError(
                 f"a cost of {amount:.12g} could never fit the quota of {self.label},"
-                f" whose burst is {self._size:.12g}"
+                f" whose burst is {self.size:.12g}"
             )
 
     def admitted(self, ticket: Ticket, now: float) -> None:
-        self._spend(self._amount(ticket.cost), now)
+        self.spend(self.amount_of(ticket.cost), now)
 
     def queued(self, ticket: Ticket, change: int) -> None:
         lane = ticket.priority, ticket.tenant, ticket.kind
         count, amount = self._queued.pop(lane, (0, 0.0))
         if count + change:
-            self._queued[lane] = count + change, amount + change * self._amount(ticket.cost)
+            self._queued[lane] = count + change, amount + change * self.amount_of(ticket.cost)
 
     def cancelled(self, ticket: Ticket, now: float) -> None:
-        self._spend(-self._amount(ticket.cost), now)
+        self.spend(-self.amount_of(ticket.cost), now)
 
     def charged(self, ticket: Ticket, previous: Mapping[str, float], now: float) -> None:
-        self._spend(self._amount(ticket.cost) - self._amount(previous), now)
+        self.spend(self.amount_of(ticket.cost) - self.amount_of(previous), now)
 
     def enforced(self, now: float) -> None:
         # An hour's dry run at twice the rate must not be paid for with an hour's wait.
@@ -108,20 +108,20 @@ class Bucket(Constraint):
         self._queued = {}
 
     def pending(self, now: float) -> bool:
-        return self._time_to(self._size, now) > 0
+        return self.time_to(self.size, now) > 0
 
-    def _amount(self, cost: Mapping[str, float]) -> float:
+    def amount_of(self, cost: Mapping[str, float]) -> float:
         return 1.0 if self._unit is None else cost.get(self._unit, 0.0)
 
     def _available(self, now: float) -> float:
         # Threads read the clock before they take the lock, so it may seem to step back.
         refill = (now - self._level_at) * self._rate if now > self._level_at else 0.0
-        return min(self._size, self._level + refill)
+        return min(self.size, self._level + refill)
 
-    def _time_to(self, amount: float, now: float) -> float:
+    def time_to(self, amount: float, now: float) -> float:
         shortfall = amount - self._available(now)
-        return shortfall / self._rate if shortfall > ROUNDING * self._size else 0.0
+        return shortfall / self._rate if shortfall > ROUNDING * self.size else 0.0
 
-    def _spend(self, amount: float, now: float) -> None:
-        self._level = min(self._size, self._available(now) - amount)
+    def spend(self, amount: float, now: float) -> None:
+        self._level = min(self.size, self._available(now) - amount)
         self._level_at = max(self._level_at, now)

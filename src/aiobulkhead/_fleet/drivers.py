@@ -17,12 +17,14 @@ from .ledger import Grant, Ledger
 from .renewer import CONNECTIONS, Batch, Renewer
 
 NAME = "aiobulkhead lease renewer"
+TIMEOUT_STEPS = 10  # turns of the event loop that a request is sure to get
 
 
 class TaskDriver:
     def __init__(self, ledger: Ledger, renewer: Renewer) -> None:
         self._ledger, self.renewer, self.loop = ledger, renewer, asyncio.get_running_loop()
         self._woken, self._settled, self.running = asyncio.Event(), asyncio.Event(), True
+        self._out_of_time = False
         # Last of all, since an eager task starts to run here.
         self._task = self.loop.create_task(self._run(), name=NAME, context=contextvars.Context())
         self._task.add_done_callback(self._ended)
@@ -54,19 +56,33 @@ class TaskDriver:
                     async with asyncio.timeout(seconds):
                         await self._woken.wait()
                 continue
-            async with asyncio.TaskGroup() as requests:
-                for batch in renewer.begin_round(time.monotonic()):
-                    requests.create_task(self._send(batch), name=NAME)
+            await self._exchange(renewer.begin_round(time.monotonic()))
             if renewer.settled:
                 self._settled.set()
 
+    async def _exchange(self, batches: list[Batch]) -> None:
+        requests = [self.loop.create_task(self._send(batch), name=NAME) for batch in batches]
+        try:
+            # In steps, so that a stall of this event loop is not taken for an outage of Redis.
+            for _ in range(TIMEOUT_STEPS):
+                if not all(request.done() for request in requests):
+                    await asyncio.wait(requests, timeout=self.renewer.timeout / TIMEOUT_STEPS)
+            self._out_of_time = True
+        finally:
+            await cancel_and_wait(requests)
+            self._out_of_time = False
+        for request in requests:
+            request.result()
+
     async def _send(self, batch: Batch) -> None:
         try:
-            async with asyncio.timeout(self.renewer.timeout) as deadline:
-                grants = await self._ledger.renew(batch.asks)
+            grants = await self._ledger.renew(batch.asks)
+        except asyncio.CancelledError as error:
+            if not self._out_of_time:
+                raise
+            self.renewer.failed(batch, _unanswered(self.renewer, error), time.monotonic())
         except Exception as error:
-            cause = _unanswered(self.renewer, error) if deadline.expired() else error
-            self.renewer.failed(batch, cause, time.monotonic())
+            self.renewer.failed(batch, error, time.monotonic())
         else:
             self.renewer.answered(batch, grants, time.monotonic())
 

@@ -56,14 +56,14 @@ class QuotaLease(Bucket, Lease):
         self._elsewhere = self._fleet_burst  # the most tokens that the rest of the fleet has
         self._good_until, self._short_at = -inf, -inf
         self._awaited = 0.0  # the cost of the call that is next, if that has had to wait
-        self._appetite = Appetite(MEMORY * self._terms.beat, usual=self._amount({}))
+        self._appetite = Appetite(MEMORY * self._terms.beat, usual=self.amount_of({}))
         self._reported_want = self._reported_need = self._turn = 0
         self._turn_ends = inf
 
     # Calls.
 
     def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
-        amount = self._amount(ticket.cost)
+        amount = self.amount_of(ticket.cost)
         if seconds := self._delay(amount, now):
             # Nothing else tells which waiter is next, or that it is this quota that holds it.
             self._awaited, self._short_at = amount, now
@@ -92,13 +92,13 @@ class QuotaLease(Bucket, Lease):
             return shortfall / self._fleet_rate * WHOLE / self._share
         return self._terms.timeout  # about the time that a share takes to come
 
-    def _time_to(self, amount: float, now: float) -> float:
+    def time_to(self, amount: float, now: float) -> float:
         """For `least_wait`: as if all the fleet's tokens came here."""
         self._refill(now)
-        shortfall = amount - min(self._size, self._tokens + self._elsewhere)
-        return shortfall / self._fleet_rate if shortfall > ROUNDING * self._size else 0.0
+        shortfall = amount - min(self.size, self._tokens + self._elsewhere)
+        return shortfall / self._fleet_rate if shortfall > ROUNDING * self.size else 0.0
 
-    def _spend(self, amount: float, now: float) -> None:
+    def spend(self, amount: float, now: float) -> None:
         self._refill(now)
         self._tokens -= amount
         self._appetite.note(now, max(0, amount), amount)

@@ -11,9 +11,9 @@ from .._journal import logger
 from .holder import Holder
 from .ledger import Ask, Grant, Terms
 
-BATCH = 250  # holders in one script; more keeps Redis from its other clients for over 20 ms
+BATCH = 500  # holders in one script; more keeps Redis from its other clients for over 30 ms
 CONNECTIONS = 8  # used at once, so that many hosts cannot drain the client's pool
-RATE = 2000  # renewals a second, unless the leases need more; about a sixth of Redis's time
+RATE = 2000  # renewals a second, unless the leases need more; about a tenth of Redis's time
 RENEWALS_A_LEASE = 4  # at the least, however many holders there are
 TIME_A_LEDGER = 0.00025  # seconds added to the timeout, since Redis runs one script at a time
 # Idle hosts that keep a share. Each costs traffic; any other starts with none at its next call.

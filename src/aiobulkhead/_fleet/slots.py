@@ -46,7 +46,7 @@ class SlotLease(Lease):
         return self._share if now < self._good_until else 0
 
     def admitted(self, ticket: Ticket, now: float) -> None:
-        self._note_call(now, self._want(now, starting=True))
+        self._note_call(now, self._want(now))
 
     def blocked(self, ticket: Ticket, now: float) -> None:
         self._note_call(now, self._want(now, missed=True))
@@ -77,9 +77,9 @@ class SlotLease(Lease):
     def _note_call(self, now: float, want: int) -> None:
         self._holder.note_call(now, urgent=want > self._share >= self._reported_want)
 
-    def _want(self, now: float, starting: bool = False, missed: bool = False) -> int:
+    def _want(self, now: float, missed: bool = False) -> int:
         """Slots to ask for: never more than the bulkhead's own limit would let it use."""
         if (limiter := self._holder.limiter()) is None:
             return 0
-        demand = self._demand.note(now, limiter.in_flight + starting, limiter.waiting, missed)
+        demand = self._demand.note(now, limiter.in_flight, limiter.waiting, missed)
         return min(demand, limiter.own_limit)

@@ -17,8 +17,15 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from redis.asyncio import Redis, RedisCluster
 
-import aiobulkhead
-from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Reason
+from aiobulkhead import (
+    Bulkhead,
+    BulkheadFull,
+    BulkheadGroup,
+    BulkheadTransport,
+    Fixed,
+    Quota,
+    Reason,
+)
 from aiobulkhead._fleet.renewer import WARM_HOSTS
 from aiobulkhead.redis import SharedLimit
 from tests.support.fleet import BEAT, LEASE, OPTIONS, Dependency, Fleet, Process, logged, until
@@ -177,7 +184,6 @@ async def test_a_slot_stays_with_its_call_for_longer_than_a_lease(fleet):
 HOLD_EVERYTHING = """
 import asyncio, sys
 from redis.asyncio import Redis
-import aiobulkhead
 from aiobulkhead import Bulkhead
 from aiobulkhead.redis import SharedLimit
 
@@ -191,6 +197,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_a_killed_processs_share_returns_when_its_lease_ends(fleet):
     command = [sys.executable, "-c", HOLD_EVERYTHING, fleet.server.url]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as victim:
@@ -254,6 +261,7 @@ async def test_in_an_outage_processes_keep_their_shares_log_once_and_rejoin(flee
 
 
 @pytest.mark.parametrize("fault", ["empty restart", "flush", "old snapshot", "long freeze"])
+@pytest.mark.slow
 async def test_holders_reclaim_their_shares_before_a_newcomer_is_granted_any(fleet, fault):
     holder, server = await fleet.join(10, lease=2), fleet.server
     if fault == "old snapshot":
@@ -340,6 +348,7 @@ async def test_keys_carry_a_version_and_expire(fleet):
     assert all(life != -1 and life <= 60_000 for life in lives)
 
 
+@pytest.mark.slow
 async def test_on_a_cluster_any_name_has_a_cap_of_its_own_and_outlives_a_node_restart():
     with redis_cluster() as nodes:
         async with AsyncExitStack() as stack:
@@ -378,7 +387,7 @@ async def test_through_transports_the_total_applies_to_each_host(fleet):
     urls = [str(server.make_url("/")) for server in servers]
     clients = []
     for _ in range(2):
-        transport = aiobulkhead.BulkheadTransport(shared=await fleet.limit(4), policy=Fixed())
+        transport = BulkheadTransport(shared=await fleet.limit(4), policy=Fixed())
         client = httpx.AsyncClient(transport=transport, timeout=60)
         clients.append(await fleet.stack.enter_async_context(client))
     await asyncio.gather(*(client.get(url) for client in clients for url in urls * 40))
@@ -437,7 +446,6 @@ def test_a_module_level_limit_works_across_event_loops_and_only_while_entered(se
 FORK_AFTER_SET_UP = """
 import asyncio, os, sys
 from redis.asyncio import Redis
-import aiobulkhead
 from aiobulkhead import Bulkhead
 from aiobulkhead.redis import SharedLimit
 
@@ -495,6 +503,7 @@ async def test_a_share_that_nothing_renews_any_more_is_not_used(fleet):
         ("redis", "redis://:secret@localhost"),
         ("name", b"x"),
         *(("total", total) for total in (0, -1, 2.0, True, None, 10**20)),
+        *(("quotas", quotas) for quotas in (Quota(1, per=1), [100], None)),
         ("on_outage", "ignore"),
         *(("lease", lease) for lease in (0, -1, math.nan, 61, "5")),
     ],

@@ -4,11 +4,16 @@ import json
 import random
 import secrets
 import time
+from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 from redis.asyncio import Redis
 
+from aiobulkhead import Quota
+from aiobulkhead._fleet.holder import Holder as LeaseHolder
 from aiobulkhead._fleet.ledger import Ledger, Terms
+from aiobulkhead._fleet.quota import QuotaLease
 from tests.support.redis_server import redis_server
 
 ALIVE = "aiobulkhead:v1:{limit:x}:alive"
@@ -106,6 +111,23 @@ async def test_a_slot_on_standby_never_leaves_a_busy_holder_with_none(redis):
     assert await settle(*holders) == [0, 1, 1]
 
 
+async def test_records_of_version_1_are_read_and_written_field_for_field(redis):
+    """As release 0.1.0 stores them, for a process that holds the whole cap."""
+    now = (await redis.time())[0] * 1000
+    old = {"id": "old", "serial": 7, "share": 10, "held": 10, "target": 10, "want": 99, "total": 10}
+    old |= {"active": now, "queued": now, "turn_began": now, "expires": now + 600_000}
+    summary = {"holders": 1, "held": 10, "cap": 10, "level": 10, "next_up": 0, "planned": now}
+    await redis.hset(SHARES, mapping={"old": json.dumps(old), "fleet": json.dumps(summary)})
+    new = Holder(redis, 10, 99)
+    assert await settle(new) == [0]
+    stored = {
+        key.decode(): json.loads(value) for key, value in (await redis.hgetall(SHARES)).items()
+    }
+    assert stored["old"] == old | {"target": 5}
+    assert stored[new.ask["id"]].keys() == old.keys()
+    assert stored["fleet"] == summary | {"holders": 2, "level": 5, "planned": ANY}
+
+
 async def test_a_cut_whose_reply_is_lost_frees_nothing(redis):
     first, second = Holder(redis, 10, 99), Holder(redis, 10, 99)
     await settle(first)
@@ -144,6 +166,7 @@ async def test_the_cap_stands_under_lost_replies_late_requests_and_slow_calls(re
     assert fullest == total
 
 
+@pytest.mark.slow
 async def test_a_large_fleet_is_not_read_in_full_at_every_renewal(redis):
     holders = [Holder(redis, 50, 99) for _ in range(1000)]
     for holder in holders:
@@ -156,3 +179,40 @@ async def test_a_large_fleet_is_not_read_in_full_at_every_renewal(redis):
     assert plans <= 2 + (time.time() - began) / 0.2
     assert 0 < sum(holder.share for holder in holders) <= 50
     assert json.loads(await redis.hget(SHARES, "fleet"))["holders"] == 1000
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_no_token_is_lost_or_doubled_by_lost_replies_and_late_requests(redis, seed):
+    """The holders are real ones, on a quota that takes years to refill."""
+    rng, requests, spent = random.Random(seed), [], 0
+    ledger, quota = Ledger(redis, "x", Terms(60, strict=False)), Quota(1000, per=1e9, unit="tokens")
+    holders = [LeaseHolder(None, lambda holder: None) for _ in range(4)]
+    for holder in holders:
+        holder.leases, holder.enrolled = [QuotaLease(holder, "quota", ledger.terms, quota)], True
+
+    async def renew(holder, request_arrives=True, reply_arrives=True, leaving=False):
+        asks = holder.report(now, leaving)
+        if request_arrives:
+            grants = await ledger.renew(asks)
+            requests.append(redis.last)
+            if reply_arrives:
+                holder.accept(grants, now, now)
+
+    now = time.monotonic()
+    for holder in holders:
+        await renew(holder)
+    for _ in range(200):
+        holder, now = rng.choice(holders), now + rng.choice([0, 0.1, 1])
+        (lease,), cost = holder.leases, rng.choice([1, 3, 20, 400])
+        ticket = SimpleNamespace(cost={"tokens": cost})
+        if rng.random() < 0.3 and not lease.delay(ticket, None, now) and spent + cost < 900:
+            lease.admitted(ticket, now)
+            spent += cost
+        await renew(holder, rng.random() < 0.8, rng.random() < 0.7)
+        if rng.random() < 0.3:
+            await redis.evalsha(*rng.choice(requests[-20:]))
+    for holder in holders:
+        await renew(holder, leaving=True)
+    assert spent > 100
+    left = json.loads(await redis.hget("quota", "fleet"))["tokens"]
+    assert left == pytest.approx(1000 - spent, abs=0.1)
