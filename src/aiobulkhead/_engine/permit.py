@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from math import inf
 from types import MappingProxyType
 from typing import Any, Final, Protocol
 
@@ -61,10 +60,11 @@ class Issuer(Protocol):
 class Ticket(Permit):
     """A call from its arrival to its end."""
 
-    # What every call uses has a slot. The rest costs a call nothing until it is set.
+    # What most calls use has a slot. The rest costs a call nothing until it is set.
     __slots__ = (
-        *("_issuer", "max_wait", "priority", "kind", "tenant", "constraint", "state"),
-        *("began", "concurrency", "latency", "outcome", "loop", "owner", "__dict__", "__weakref__"),
+        *("_issuer", "max_wait", "priority", "kind", "tenant", "constraint", "state", "began"),
+        *("concurrency", "latency", "outcome", "loop", "owner", "waiter", "arrived", "alarm"),
+        *("__dict__", "__weakref__"),
     )
 
     # Set on the way in.
@@ -81,10 +81,10 @@ class Ticket(Permit):
     streamed = False
     claim: Any = None  # whatever its own constraint knows of it
 
-    # While it waits.
-    waiter: Waiter | None = None
-    arrived = 0.0
-    alarm = inf  # when its waiter should look again, though nobody has woken it
+    # Set if it cannot go at once.
+    waiter: Waiter | None
+    arrived: float
+    alarm: float  # when its waiter should look again, though nobody has woken it
     refusal: BulkheadFull | None = None
 
     def __init__(
