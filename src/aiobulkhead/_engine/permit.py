@@ -82,7 +82,6 @@ class Ticket(Permit):
     claim: Any = None  # whatever its own constraint knows of it
 
     # Set if it cannot go at once.
-    waiter: Waiter | None
     arrived: float
     alarm: float  # when its waiter should look again, though nobody has woken it
     refusal: BulkheadFull | None = None
@@ -103,6 +102,7 @@ class Ticket(Permit):
         self.constraint: Any = None  # a Constraint on this call alone
         self.state = NEW
         self.began = 0.0
+        self.waiter: Waiter | None = None
         self.latency: float | None = None
         self.outcome: Outcome | None = None
 
