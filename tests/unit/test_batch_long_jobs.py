@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections import Counter
 
@@ -328,3 +329,37 @@ async def test_waiting_for_items_or_for_the_consumer_is_no_stall(caplog):
         async for _ in results:
             await asyncio.sleep(500)
     assert not logged(caplog, logging.WARNING)
+
+
+# All at once
+
+
+@on_virtual_time
+async def test_no_success_is_lost_or_repeated_whatever_fails_and_whenever_it_stops():
+    for seed in range(60):
+        rng, succeeded, starts = random.Random(seed), [], []
+        bulkhead = fixed(rng.randint(1, 6), enforce=rng.random() < 0.8)
+
+        async def fn(item, rng=rng, succeeded=succeeded, starts=starts):
+            starts.append(time.monotonic())
+            await nap(rng.expovariate(1))
+            if error := rng.choice([TimeoutError, KeyError, None, None, None]):
+                raise error
+            succeeded.append(item)
+            return -item
+
+        options = {"ordered": rng.random() < 0.5, "tenant": rng.choice([None, lambda n: n % 3])}
+        async with bulkhead.map(
+            fn, range(60), retries=2, return_exceptions=True, with_items=True, **options
+        ) as results:
+            stopped_at = time.monotonic() + rng.uniform(0, 30)
+            asyncio.get_running_loop().call_at(stopped_at, results.stop)
+            pairs = [pair async for pair in results]
+        items, stats = [item for item, _ in pairs], results.stats()
+        assert sorted(n for n, result in pairs if result == -n) == sorted(succeeded), seed
+        assert (stats.done, stats.done + stats.failed) == (len(succeeded), len(set(items))), seed
+        assert len(starts) == len(pairs) + stats.retried, seed
+        assert max(starts) <= stopped_at, seed
+        assert items == sorted(items) or not options["ordered"], seed
+        bulkhead.enforce = True
+        await assert_nothing_left(bulkhead)

@@ -16,6 +16,9 @@ from .ledger import Job
 from .run import END, NOT_READY, Run
 
 MOST_THREADS = 1000  # whatever the limit; each has a stack, and systems cap their number
+# Seconds that the caller's thread sleeps at most. A signal that comes just before a wait, or on
+# Windows, is handled only after it.
+SIGNAL_CHECK = 0.2
 THREAD_NAME = "aiobulkhead batch"
 
 
@@ -86,7 +89,7 @@ class ThreadDriver:
             if result is not NOT_READY:
                 return result
             if not self._pull():
-                self._changed.sleep(None)
+                self._changed.sleep(SIGNAL_CHECK)
 
     def close(self) -> None:
         """Waits for the calls in flight, which nothing can cancel. Ctrl-C abandons them."""
@@ -95,8 +98,8 @@ class ThreadDriver:
         self._alarm.wake()
         self._jobs.put(None)
         for thread in (self._watcher, *self._workers):
-            if thread.is_alive():
-                thread.join()
+            while thread.is_alive():
+                thread.join(SIGNAL_CHECK)
 
     def _pull(self) -> bool:
         run = self._run
