@@ -127,10 +127,10 @@ async def test_retry_after_holds_the_next_request(connect, server, flag):
 async def test_quota_in_the_headers_holds_only_its_own_key_and_is_no_overload(connect, server):
     client, _ = await connect(respect_rate_limits=True, policy=(outcomes := Outcomes()))
     spent = {"RateLimit-Limit": 10, "RateLimit-Remaining": 0, "RateLimit-Reset": 200}
-    await client.fetch(at(server, "/echo", JSON | spent, status=429, key="a"), body=b"{}")
-    refusal = await refusal_of(client.fetch(at(server, "/echo", key="a"), body=b"{}"))
+    await client.fetch(at(server, "/echo", JSON | spent, status=429, api_key="a"), body=b"{}")
+    refusal = await refusal_of(client.fetch(at(server, "/echo", api_key="a"), body=b"{}"))
     assert refusal.reason is Reason.QUOTA and 100 < refusal.retry_after < 210
-    assert await client.fetch(at(server, "/echo", key="b"), body=b"{}") == b"{}"
+    assert await client.fetch(at(server, "/echo", api_key="b"), body=b"{}") == b"{}"
     assert outcomes == [Outcome.SUCCESS]
 
 

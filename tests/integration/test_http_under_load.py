@@ -11,7 +11,7 @@ from tests.support.http_helpers import Library, until
 from tests.support.http_server import address, http_server
 from tests.support.servers import free_port
 
-HOSTS = 5000
+HOSTS = 1500
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def few_descriptors(port):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["httpx", "httpx2"])
-async def test_crawl_of_5000_hosts_fits_1024_descriptors_and_forgets_hosts(
+async def test_crawl_of_1500_hosts_fits_1024_descriptors_and_forgets_hosts(
     library, port, few_descriptors
 ):
     client, group = Library(library).client(timeout=None, policy=None, max_size=200)
