@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 from ... import _checks
 from ..._types import Outcome
+from ..detail import Call, DetailedLoad
 from ..protocol import Controller, Decision, Load
-from .gauges import Gauges
-from .pushback import Pushback
-from .states import HEADROOM, SPARE, Open, State, Steady, Warming
+from .ceiling import Ceiling
+from .kinds import Kinds
+from .law import HEADROOM, SPARE, Law
+from .timing import MEMORY, Timed
 
-# Ticks in one hold time, and the fewest seconds between two. More often costs CPU; less blurs dips.
-TICKS_PER_HOLD, SHORTEST_INTERVAL = 5, 0.001
-# With room to spare, a tick can wait for this many calls, up to these seconds. Less costs CPU on
-# every healthy call; more is late to see a surge.
-LEISURELY_CALLS, LEISURELY_SECONDS = 40, 0.05
-# An overload that took this many unloaded calls' time is a timeout. Less overlooks slow 429s.
-TIMEOUT_HOLDS = 4
-# Overloads kept for the next tick, of which there is none while the limit is pinned.
-MOST_OVERLOADS = 1000
+LOOKS_PER_HOLD = 4  # more cost CPU; fewer blur a dip
+LOOK_COST = 4e-5  # the fewest seconds between looks, for each call that a look has to walk
+TICKS = (0.002, 0.05)  # seconds between ticks; longer is late to make room for a surge
+BLIND = 128  # slots that are added while no call succeeds
 
-_SUCCESS, _OVERLOAD = Outcome.SUCCESS, Outcome.OVERLOAD
+_SUCCESS = Outcome.SUCCESS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,78 +44,92 @@ class Auto:
 
 
 class _AutoController:
-    __slots__ = ("_began", "_gauges", "_overloads", "_pushback", "_state", "_successes", "interval")
-
     def __init__(self, settings: Auto) -> None:
-        self._gauges, self._pushback = Gauges(settings.tolerance), Pushback(settings.overload_rate)
-        self._state: State = Warming(self._gauges)
-        self._successes, self._began = 0, 0.0  # since the last tick, and when the last one began
-        self._overloads: list[tuple[float, float]] = []  # (began, latency), since the last tick
-        self.interval = SHORTEST_INTERVAL
+        self._tolerance = settings.tolerance
+        self._law, self._ceiling = Law(settings.tolerance), Ceiling(settings.overload_rate)
+        self._kinds: Kinds | None = None
+        self.kind_limits: Mapping[str | None, int] = {}
+        self._ended: list[Timed] = []  # since the last look, like the peak and the callers blocked
+        self._peak = self._blocked = self._in_flight = self._room = 0
+        self._most_ended, self._look_at, self._interval = MEMORY, -math.inf, TICKS[0]
 
     @property
     def state(self) -> str:
-        return "pushed back" if self._pushback.ceiling < self._gauges.target else self._state.name
+        return "pushed back" if self._ceiling.limit < self._law.target else self._law.state
+
+    @property
+    def interval(self) -> float:
+        return min(self._interval, self._ceiling.interval)
+
+    @property
+    def baseline(self) -> float | None:
+        if self._law.state == "warming up":
+            return None
+        return sum(self._law.baseline.latencies) / len(self._law.baseline.latencies)
 
     def record(self, began: float, latency: float, held: float, outcome: Outcome) -> None:
-        if outcome is _SUCCESS:
-            gauges = self._gauges
-            self._successes += 1
-            self._began = began
-            gauges.tally.add(latency, held)
-            for cohort in gauges.cohorts:
-                if cohort.since <= began < cohort.until:
-                    cohort.ended.add(latency, held)
-        elif outcome is _OVERLOAD and len(self._overloads) < MOST_OVERLOADS:
-            self._overloads.append((began, latency))
+        call = SimpleNamespace(began=began, kind=None, concurrency=self._in_flight)
+        self.observe(call, latency, held, outcome)
+
+    def observe(self, call: Call, latency: float, held: float, outcome: Outcome) -> None:
+        if outcome is not _SUCCESS:
+            self._ceiling.failed(call, held, outcome)
+            return
+        self._ceiling.succeeded(call, held)
+        if len(self._ended) < self._most_ended:
+            self._ended.append((call.began, latency, held, True, call.kind))
 
     def tick(self, load: Load) -> Decision | None:
-        gauges, pushback = self._gauges, self._pushback
-        if load.overridden or not gauges.target:
-            self._start_from(load)
-        successes, self._successes, old_ceiling = self._successes, 0, pushback.ceiling
-        self._push_back(load, successes)
-        gauges.note(load)
-        self._state = self._state.tick(gauges, load, successes)
-        gauges.target = max(load.min_limit, min(load.max_limit, gauges.target))
-        gauges.last_wall = load.wall
-        self.interval = self._next_tick(load)
-        if (limit := int(min(gauges.target + 0.5, pushback.ceiling))) == load.limit:
+        law, ceiling = self._law, self._ceiling
+        if load.overridden or not law.target:
+            ceiling.reset()
+            law.override(load)
+        was_held, self._in_flight = ceiling.limit < math.inf, load.in_flight
+        ceiling.tick(load, law.target)
+        self._peak, self._blocked = max(self._peak, load.peak), self._blocked + load.blocked
+        if self._kinds and isinstance(load, DetailedLoad):
+            self._kinds.blocked.update(load.blocked_by_kind)
+        if self._ended:
+            self._room = int(HEADROOM * load.peak) + BLIND
+        if not law.limiting and not (load.waiting and load.peak >= load.limit):
+            law.make_room(load.peak, self._room)
+        if load.now >= self._look_at:
+            self._look(load)
+        most = load.max_limit if law.limiting else min(load.max_limit, 2 * ceiling.limit + SPARE)
+        law.target = max(load.min_limit, min(most, law.target))
+        if (limit := int(min(law.target + 0.5, ceiling.limit))) == load.limit:
             return None
-        if pushback.ceiling < gauges.target or pushback.ceiling == math.inf != old_ceiling:
-            return Decision(limit, *pushback.explain(old_ceiling))
-        return Decision(limit, gauges.reason, gauges.routine)
+        if ceiling.limit < law.target or (was_held and ceiling.limit == math.inf):
+            return Decision(limit, ceiling.reason, ceiling.routine)
+        return Decision(limit, law.reason, law.routine)
 
-    def _next_tick(self, load: Load) -> float:
-        hold = self._gauges.tally.hold if isinstance(self._state, Warming) else self._gauges.hold
-        interval = max(SHORTEST_INTERVAL, hold / TICKS_PER_HOLD)
-        if isinstance(self._state, Open) and 2 * load.peak < load.limit:
-            return max(interval, min(LEISURELY_SECONDS, LEISURELY_CALLS * hold / max(1, load.peak)))
-        return interval
-
-    def _start_from(self, load: Load) -> None:
-        """Take the limit as given, and drop whatever experiment it has spoilt."""
-        gauges = self._gauges
-        gauges.aim(load.limit, "going on from the limit that was set", routine=True)
-        self._pushback.lift()
-        self._overloads.clear()
-        self._successes = 0
-        if isinstance(self._state, Open):
-            self._state = Open(gauges, load, load.limit)
-        elif not isinstance(self._state, Warming):
-            self._state = Steady(gauges, load)
-
-    def _push_back(self, load: Load, successes: int) -> None:
-        gauges, pushback, warm = self._gauges, self._pushback, not isinstance(self._state, Warming)
-        if successes:
-            pushback.succeeded(successes, self._began, gauges.target)
-        for began, latency in self._overloads:
-            slow = warm and latency > TIMEOUT_HOLDS * gauges.baseline.tally.hold
-            pushback.overloaded(began, slow, load)
-        self._overloads.clear()
-        if gauges.ceiling < pushback.ceiling == math.inf and isinstance(self._state, Open):
-            # No call has tested the room above the ceiling, so grow into it.
-            gauges.target = min(gauges.target, HEADROOM * load.limit + SPARE)
-        gauges.ceiling = pushback.ceiling
-        if warm and pushback.outage:  # the few calls that get through say nothing of a queue
-            gauges.restart(load.now)
+    def _look(self, load: Load) -> None:
+        law, now, ended, self._ended = self._law, load.now, self._ended, []
+        if isinstance(load, DetailedLoad):
+            calls = [(call.began, call.latency, call.kind) for call in load.calls()]
+        else:
+            calls = [(began, latency, None) for began, latency in load.running()]
+        running: list[Timed] = [
+            (began, now - began if took is None else took, now - began, took is not None, kind)
+            for began, took, kind in calls
+        ]
+        seen = replace(load, peak=self._peak, blocked=self._blocked)
+        if self._ceiling.limit < law.target:  # it is not latency that holds callers back
+            seen.blocked = seen.waiting = 0
+        self._peak = self._blocked = 0
+        law.look(seen, ended, running)
+        if law.limiting:
+            self._kinds = None
+        elif self._kinds is None and any(call[4] is not None for call in ended):
+            self._kinds = Kinds(self._tolerance)
+        kinds = self._kinds
+        if kinds.look(seen, ended, running, law) if kinds else law.rise:
+            law.probe(seen)
+            kinds = self._kinds = None
+        self.kind_limits = kinds.limits if kinds else {}
+        lanes = [lane.law for lane in kinds.lanes.values() if lane.load.now == now] if kinds else []
+        holds = [each.tape.hold for each in (law, *lanes) if each.tape.count]
+        hold = min(holds, default=max((call[2] for call in running), default=0.0))
+        wait = max(TICKS[0], hold / LOOKS_PER_HOLD, LOOK_COST * (len(ended) + len(running)))
+        self._look_at, self._interval = now + wait - 1e-9, min(TICKS[1], wait)
+        self._most_ended = MEMORY + 2 * load.limit

@@ -5,32 +5,50 @@ from __future__ import annotations
 import math
 
 from ..protocol import Load
-from .tally import Cohort
+from .timing import Cohort
 
-# Seconds by which wall clocks may differ. More makes dips of quick calls longer, and so rarer.
-SKEW = 0.1
-# Hold times that a dip lasts. Fewer measures too few calls; more idles the dependency.
-DIP_HOLDS = 2.5
-# Hold times that a dip's first calls are left out for. Fewer times the queue as it drains.
-SETTLE = 0.3
-# The least time between dips, in dips: with the baseline in doubt, usually, and once it is
-# trusted. Less costs goodput; more leaves a wrong baseline standing.
-HURRIED, USUAL, RELAXED = 3.0, 6.4, 20.0
+SKEW = 0.1  # seconds by which wall clocks may differ
+DIP_HOLDS = 2  # hold times for which a dip's calls are timed
+# The least time between dips, in dips, by how many in a row have borne the baseline out.
+PACES = (3, 6, 6, 6, 20)
+# Standard errors of evidence that others are dipping, which takes at least two of their dips.
+CONVINCING = 5
+DRIFT = 0.02
 
 
-def dip_length(hold: float) -> float:
-    return DIP_HOLDS * hold + 2 * SKEW
-
-
-def period(hold: float, pace: float) -> float:
+def period(hold: float, trust: int = 0) -> float:
     """A power of two, so that a process that dips less often still dips with the others."""
-    return 2.0 ** math.ceil(math.log2(pace * dip_length(hold)))
+    pace = PACES[min(trust, len(PACES) - 1)]
+    return 2.0 ** math.ceil(math.log2(pace * (DIP_HOLDS * hold + 2 * SKEW)))
 
 
-def due(last_wall: float, load: Load, hold: float, pace: float) -> Cohort | None:
-    """The calls to time, if a dip has begun since `last_wall` and it is not too late to join."""
-    late, length = load.wall % period(hold, pace), dip_length(hold)
-    if load.wall - late <= last_wall or late >= length / 2:
+class Lookout:
+    """Sees latency dip on schedule, which means that other processes have filled the dependency."""
+
+    __slots__ = ("_dipping", "_evidence", "_spells")
+
+    def __init__(self) -> None:
+        self._evidence, self._dipping = 0.0, False
+        self._spells: list[Cohort] = []  # the last two: one in a dip and one between dips
+
+    def sees_dip(self, cohort: Cohort, load: Load, hold: float) -> Cohort | None:
+        """The calls made in the last dip, once it is sure."""
+        late = ((cohort.first + cohort.last) / 2 + load.wall - load.now) % period(hold)
+        edge, end = SKEW + hold / 2, SKEW + DIP_HOLDS * hold
+        if late < edge or end < late < end + edge or cohort.last - cohort.first > hold + SKEW:
+            return None
+        spells, dipping = self._spells, late <= end
+        if spells and cohort.first - spells[-1].first > period(hold):
+            self._evidence, spells[:] = 0.0, []
+        if spells[1:] and dipping != self._dipping:
+            rest, dip = spells if self._dipping else reversed(spells)
+            fall = rest.over(dip)
+            score = min(CONVINCING / 2, fall.seconds / math.hypot(fall.error, DRIFT * hold) - 1)
+            self._evidence = max(0.0, self._evidence + score)
+            if self._evidence > CONVINCING:
+                self._evidence, spells[:] = 0.0, []
+                return dip
+        if not spells or dipping != self._dipping:
+            self._dipping, spells[:] = dipping, [*spells[-1:], Cohort((), hold, cohort.first)]
+        spells[-1].add(cohort)
         return None
-    start = load.now - late
-    return Cohort(max(load.now, start + SKEW + SETTLE * hold), start + length - SKEW)

@@ -40,7 +40,7 @@ class Rig:
         while True:
             if number < self.callers:
                 await self.call()
-                self.seen.append((self.bulkhead._governor.controller.state, self.bulkhead.limit))
+                self.seen.append((self.bulkhead._limiter.state, self.bulkhead.limit))
             else:
                 await asyncio.sleep(1)
 
@@ -108,7 +108,7 @@ async def test_probing_accepts_a_slower_dependency_at_once_if_its_own_queue_was_
         await rig.run(10)
         rig.work, rig.callers = 0.3, 150
         await rig.run(5)
-        assert rig.bulkhead._governor.controller._gauges.baseline.tally.hold == pytest.approx(
+        assert rig.bulkhead.stats().baseline == pytest.approx(
             0.3, rel=0.05
         )
 
