@@ -68,7 +68,7 @@ class Account:
         request.answered = True
         route, presumed = self._in_flight[request]
         status, overload, readings, asked = answer
-        refused = status == 429 or (overload and status in (403, 503))
+        refused = request.refused = status == 429 or (overload and status in (403, 503))
         stated = [(self._budget_for(each, request, asked), each) for each in readings]
         if stated:
             self._map(route, [budget for budget, _ in stated], readings[0].scope)
@@ -77,7 +77,7 @@ class Account:
             known = [b for b in self._by_route.get(route, ()) if not b.is_stale(now)]
             remember(self._by_route, route, known, MOST_ROUTES)
         for budget, reading in stated:
-            budget.read(reading, request, refused, now)
+            budget.read(reading, request, now)
         for budget in presumed:
             if refused or budget not in self._budgets_of(route):
                 budget.refund(request)

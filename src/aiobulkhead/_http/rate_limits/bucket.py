@@ -2,7 +2,7 @@
 
 import math
 
-from .budget import REORDERING, Budget
+from .budget import REORDERING, Anchor, Budget
 from .headers import Reading, Unit
 from .request import Request
 
@@ -64,26 +64,32 @@ class Bucket(Budget):
         self, reading: Reading, request: Request, asked: float | None, now: float
     ) -> float:
         cost = self._price_of(request)
-        self._surprise = max(self._surprise, cost)
-        return now + (asked or max(cost, reading.remaining) / self._rate)
+        misjudged = cost / 10 if self._unit is Unit.REQUESTS else cost
+        self._surprise = min(self._limit, max(2 * self._surprise, misjudged))
+        reopens = now + (asked or max(cost, reading.remaining) / self._rate)
+        # It may be overdrawn, as refusals count too: by then it has room for one request, no more.
+        filling = max(0, cost - self._anchor.remaining) / self._rate
+        self._refills_from = max(self._refills_from, reopens - filling)
+        return reopens
 
-    def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> None:
-        remaining = self._learn_rate(reading, now - request.sent)
-        old, reordering = self._anchor, min(REORDERING, self._period / 20)
+    def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> float:
+        self._regained += not request.refused
+        old, remaining = self._anchor, self._learn_rate(reading, now - request.sent)
+        self._reordering = margin = min(REORDERING, self._period / 20)
         elapsed = request.sent - old.sent
         refilled = old.remaining + elapsed * self._rate
         # Of two requests that were sent together, the one that arrived later saw less.
-        if elapsed < -reordering or (elapsed <= reordering and remaining > refilled):
-            return
-        weight = self._move_anchor(remaining, request, reordering)
-        self._refills_from = min(now, request.sent + reordering)
+        if elapsed < -margin or (elapsed <= margin and remaining > refilled):
+            return 0
+        self._anchor = Anchor(remaining, request.sent)
+        self._refills_from = max(self._refills_from, min(now, request.sent + margin))
         if elapsed == math.inf:
-            return
-        self._usage.record(min(self._limit, refilled) - remaining, weight, self._limit)
-        self._surprise *= math.exp(-weight * self._usage.drain / self._limit)
+            return self._spent_of_full(remaining)
+        self._surprise *= math.exp(-max(0, elapsed) / self._period)
         self._surprise = max(self._surprise, expected - remaining - 1)  # 1 is lost to rounding
         if math.isnan(reading.reset):
-            self._learn_leak(remaining - old.remaining + weight, elapsed)
+            self._learn_leak(remaining - old.remaining, elapsed)
+        return min(self._limit, refilled) - remaining
 
     def _learn_rate(self, reading: Reading, latency: float) -> float:
         """Returns what remains, which for an overdrawn bucket is less than the 0 that it states."""
@@ -98,10 +104,10 @@ class Bucket(Budget):
                 self._period = min(self._period, self._limit / depth)
         return reading.remaining
 
-    def _learn_leak(self, regained: float, elapsed: float) -> None:
+    def _learn_leak(self, rise: float, elapsed: float) -> None:
         """Only a faster leak than the usual. A slower one looks like a peer, and is met as one."""
         fading = math.exp(-max(0, elapsed) / LEAK_PERIOD)
-        self._regained = self._regained * fading + regained
+        self._regained = self._regained * fading + rise
         self._elapsed = self._elapsed * fading + elapsed
         if self._regained > self._limit / 4 and self._elapsed > 0:
             self._period = min(LEAK_PERIOD, self._elapsed * self._limit / self._regained)

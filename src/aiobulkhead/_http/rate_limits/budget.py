@@ -35,7 +35,7 @@ class Budget(ABC):
         self._anchor = Anchor(self._limit, -math.inf)
         # Requests that the anchor may not include, with the level that each was expected to leave.
         self._unseen: dict[Request, float] = {}
-        self._counted: set[Request] = set()  # those of them whose cost `_usage` has been told
+        self._reordering = REORDERING
         self._last_sent = self._last_read = self._closed_until = -math.inf
 
     def wait(self, request: Request, now: float) -> float:
@@ -59,7 +59,7 @@ class Budget(ABC):
             self._unseen[request] = self._level_at(request.sent) - self._price_of(request)
             self._take(self._drain_of(request), request.sent)
         if len(self._unseen) > MOST_UNSEEN:
-            self._forget(next(iter(self._unseen)))
+            del self._unseen[next(iter(self._unseen))]
 
     def adopt(self, request: Request) -> None:
         """It was sent before its route was known to spend this quota."""
@@ -68,18 +68,18 @@ class Budget(ABC):
 
     def refund(self, request: Request) -> None:
         if request in self._unseen:
-            self._forget(request)
+            del self._unseen[request]
             self._replay()
 
-    def read(self, reading: Reading, request: Request, refused: bool, now: float) -> None:
+    def read(self, reading: Reading, request: Request, now: float) -> None:
         """Take in what the response to `request` states."""
         if math.isnan(reading.limit):
             self._limit = max(self._limit, reading.remaining + 1)
         self._last_sent, self._last_read = max(self._last_sent, request.sent), now
         expected = self._unseen.get(request, -math.inf)
-        if refused:
-            self._forget(request)
-        self._learn(reading, request, expected, now)
+        if request.refused:
+            self._unseen.pop(request, None)
+        self._settle(self._learn(reading, request, expected, now), request)
         self._replay()
 
     def explains(self, reading: Reading, request: Request) -> bool:
@@ -87,6 +87,8 @@ class Budget(ABC):
         cost = self._drain_of(request)
         if self._unit is not Unit.REQUESTS:  # the weight is a guess, and the level may be rounded
             cost = max(cost, min(2 * cost, self._limit / 2), self._limit / 20)
+        if not self._usage.is_known:
+            cost = max(cost, self._limit / 10)
         return reading.remaining < min(cost, self._limit)
 
     def close(self, reading: Reading, request: Request, asked: float | None, now: float) -> None:
@@ -108,8 +110,8 @@ class Budget(ABC):
         """Set the level to the anchor's."""
 
     @abstractmethod
-    def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> None:
-        """Learn the refill, and move the anchor if this reading is newer."""
+    def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> float:
+        """Learn the refill. If this reading is newer, move the anchor and return what was spent."""
 
     @abstractmethod
     def _reopens(
@@ -126,28 +128,25 @@ class Budget(ABC):
         cost = min(request.weight(self._unit), self._price_of(request))
         return cost > self._limit and self._unit is not Unit.OUTPUT_TOKENS
 
+    def _spent_of_full(self, remaining: float) -> float:
+        """With no earlier figure: as much of what is gone as our own requests can account for."""
+        return min(self._limit - remaining, sum(map(self._drain_of, self._unseen)))
+
+    def _settle(self, spent: float, reader: Request) -> None:
+        """Set the requests that the anchor now includes against what was `spent`."""
+        if self._unit is Unit.OUTPUT_TOKENS:
+            included = [each for each in self._unseen if each.ended <= self._anchor.sent]
+            doubtful = []
+        else:
+            before, after = (self._anchor.sent + way * self._reordering for way in (-1, 1))
+            included = [each for each in self._unseen if each.sent < before or each is reader]
+            doubtful = [e for e in self._unseen if before <= e.sent <= after and e is not reader]
+        for request in included:
+            del self._unseen[request]
+        weight, more = (sum(e.weight(self._unit) for e in some) for some in (included, doubtful))
+        self._usage.record(spent, weight, more, self._limit, alone=included == [reader])
+
     def _replay(self) -> None:
         self._rewind()
         for request in self._unseen:
-            if not (request.answered and request in self._counted):
-                self._take(self._drain_of(request), request.sent)
-
-    def _forget(self, request: Request) -> None:
-        self._unseen.pop(request, None)
-        self._counted.discard(request)
-
-    def _move_anchor(self, remaining: float, reader: Request, reordering: float) -> float:
-        """Returns the weight of our requests that the new figure is the first to include."""
-        self._anchor = Anchor(remaining, reader.sent)
-        weight, is_earlier = 0.0, True  # the order breaks ties in time
-        charged_at_end = self._unit is Unit.OUTPUT_TOKENS
-        for request in list(self._unseen):
-            charged = request.ended if charged_at_end else request.sent
-            included = charged < reader.sent or (charged == reader.sent and is_earlier)
-            is_earlier &= request is not reader
-            if included and request not in self._counted:
-                weight += request.weight(self._unit)
-                self._counted.add(request)
-            if included and (charged_at_end or charged < reader.sent - reordering):
-                self._forget(request)
-        return weight
+            self._take(self._drain_of(request), request.sent)

@@ -49,7 +49,7 @@ class Pacer:
         if self.gap or asked or self._backoff or self._refusals >= STALL:
             self._stalled = True
             if sent >= self._last_backoff:  # those sent earlier say nothing of the new spacing
-                backoff = max(2 * self._backoff, self.gap / 4, FIRST_BACKOFF)
+                backoff = max(2 * self._backoff, min(self.gap / 4, 1.5), FIRST_BACKOFF)
                 self._backoff, self._last_backoff = min(backoff, LONGEST_BACKOFF), now
 
     def accepted(self, sent: float, now: float) -> None:

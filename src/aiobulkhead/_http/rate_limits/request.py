@@ -56,6 +56,7 @@ class Request:
     output_limit: float = 0
     sent: float = math.inf
     answered: bool = False
+    refused: bool = False
     ended: float = math.inf
 
     @classmethod

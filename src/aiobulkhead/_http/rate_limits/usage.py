@@ -23,17 +23,27 @@ class Usage:
         self._steps: deque[float] = deque(maxlen=PRICE_STEPS)
 
     @property
+    def is_known(self) -> bool:
+        return bool(self._steps)
+
+    @property
     def is_shared(self) -> bool:
         return self.drain > SHARED * self.price
 
-    def record(self, spent: float, weight: float, memory: float) -> None:
-        """`spent` left the quota while we sent `weight`. Spending `memory` fades what is known."""
+    def record(
+        self, spent: float, weight: float, doubtful: float, memory: float, alone: bool
+    ) -> None:
+        """`spent` left the quota while we sent `weight`, and perhaps some of `doubtful`.
+
+        Spending `memory` fades what is known. `alone` means that the weight is one request's.
+        """
         fading = math.exp(-max(spent, weight * self.price) / memory)
         self._spent = self._spent * fading + spent
         self._weight = self._weight * fading + weight
-        if weight and spent > 0:
+        if alone and not doubtful and spent > 0:
             self._steps.append(spent / weight)
-        if self._weight:
-            drain = max(self._least_price, self._spent / self._weight)
+        if self._weight:  # move only as far as the evidence forces
+            lowest, highest = self._spent / (self._weight + doubtful), self._spent / self._weight
+            drain = max(self._least_price, min(max(self.drain, lowest), highest))
             self.price = min(drain, max(1.0, min(self._steps, default=1.0)))
             self.drain = min(drain, self.price * MOST_PEERS)

@@ -1,17 +1,39 @@
 """A quota that comes back all at once: GitHub's, Discord's and the IETF drafts'."""
 
 import math
+from dataclasses import dataclass
 
-from .budget import REORDERING, Budget
+from .budget import REORDERING, Anchor, Budget
 from .headers import Reading
 from .request import Request
+from .usage import SHARED
 
-# Seconds over which processes that share a window spread what is left of it, so that each sees
-# what the others take. With more, a job that would fit in a long window is slowed for nothing.
-SHARED_SPREAD = 8.0
+# Seconds over which what is left of a contested window is spread, so that each process sees what
+# the others take. With more, a job that would fit in a long window is slowed for nothing.
+CONTESTED_SPREAD = 8.0
+# With fewer requests than this in a contested window, a process leaves the last few to its peers,
+# who will have taken them by the time that it arrives. With more, one refusal a window is cheaper.
+SMALL_SHARE = 50
 # A reset is stated in whole seconds. This many of a busy window's last requests are spread over one
 # second to show when that figure ticks, which saves most of a second in every window.
 TICK_PROBES = 4
+
+
+@dataclass(slots=True)
+class _Tally:
+    """How one window went."""
+
+    ours: float = 0  # the weight of our accepted requests
+    ran_out: bool = False
+    shared: bool = False  # we spent only a part of what is gone
+    surprised: bool = (
+        False  # a request was refused that should have fitted, since it began to run out
+    )
+
+    @property
+    def contested(self) -> bool:
+        """By a peer, or in a sliding log by our own earlier requests."""
+        return self.ran_out and (self.shared or self.surprised)
 
 
 class Window(Budget):
@@ -20,32 +42,30 @@ class Window(Budget):
         self._period = 1.0  # the longest reset seen
         self._ends = -math.inf  # the latest that the anchor's window can end
         self._level, self._next_reset = self._limit, -math.inf
-        self._ran_out = False  # the window before this one did
         self._stated_on_arrival = False  # a reset counts from the request, not from the response
-        self._doubts_reset = False  # one has passed and brought nothing back, as in a sliding log
+        self._this, self._last = _Tally(), _Tally()
 
     def _ready_at(self, cost: float, now: float) -> float:
-        usage, level = self._usage, self._level_at(now)
         if now >= self._next_reset:
             return now
-        contested = self._ran_out and usage.is_shared
-        if contested:  # the peers will have taken the last few by the time that we arrive
-            cost = max(cost, min(usage.drain - usage.price, self._limit / 5))
-        if level < min(cost, self._limit) - 1e-6:
+        drain, contested = max(1, self._usage.drain), self._last.contested
+        if contested and self._limit < SMALL_SHARE * drain:
+            cost = max(cost, min(drain - self._usage.price, self._limit / 5))
+        if self._level < min(cost, self._limit) - 1e-6:
             return self._next_reset
-        left, calls = self._next_reset - now, level / max(1, usage.drain)
+        left, calls = self._next_reset - now, self._level / drain
         if contested:
-            return self._last_sent + min(0.8 * left, SHARED_SPREAD) / (calls + 1)
+            return self._last_sent + min(0.8 * left, CONTESTED_SPREAD) / (calls + 1)
         probes = min(TICK_PROBES, self._limit / max(1, cost) // 10)
-        if self._ran_out and probes and calls < probes + 1 and left > 2:
+        if self._last.ran_out and probes and calls < probes + 1 and left > 2:
             return self._last_sent + 1 / (probes + 1)
         return now
 
     def _level_at(self, now: float) -> float:
         if now < self._next_reset:
             return self._level
-        sends_one_first = self._doubts_reset and self._level < self._usage.price
-        return self._usage.price if sends_one_first else self._limit
+        # After a contest one request goes first, to see what has come back.
+        return self._usage.price if self._this.contested else self._limit
 
     def _take(self, amount: float, at: float) -> None:
         self._level = self._level_at(at) - amount
@@ -62,7 +82,7 @@ class Window(Budget):
             self._ends = now + (asked or 1)
         return self._ends
 
-    def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> None:
+    def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> float:
         old, remaining, reset = self._anchor, reading.remaining, reading.reset
         self._period = max(self._period, reset)
         earliest, ends = request.sent + reset - 1, now + reset
@@ -70,17 +90,21 @@ class Window(Budget):
             self._stated_on_arrival = True
         if self._stated_on_arrival:
             ends = min(ends, request.sent + REORDERING / 2 + reset)
-        elapsed = request.sent - old.sent
+        elapsed, spent = request.sent - old.sent, 0.0
         rose = remaining > old.remaining and elapsed > REORDERING
-        if rose or max(request.sent, earliest) >= self._ends:  # a new window
-            if elapsed < math.inf:
-                self._ran_out = old.remaining < max(self._usage.drain, self._limit / 10)
-                self._doubts_reset |= remaining < self._usage.price <= expected
-            self._move_anchor(remaining, request, REORDERING)
-            self._ends = ends
-        elif elapsed >= -REORDERING and ends > old.sent:  # the same one
+        if rose or max(request.sent, earliest) >= self._ends:
+            last = self._last = self._this
+            self._this, self._ends = _Tally(surprised=last.surprised and last.ran_out), ends
+            self._anchor, spent = Anchor(remaining, request.sent), self._spent_of_full(remaining)
+        elif ends <= old.sent:  # it is from an earlier window
+            return 0
+        elif elapsed >= -REORDERING:
             self._ends = min(self._ends, ends)
-            # Of two requests that were sent together, the one that arrived later saw less.
-            if remaining <= old.remaining:
-                weight = self._move_anchor(remaining, request, REORDERING)
-                self._usage.record(old.remaining - remaining, weight, self._limit)
+            if remaining <= old.remaining:  # of two sent together, the later to arrive saw less
+                self._anchor, spent = Anchor(remaining, request.sent), old.remaining - remaining
+        this, left = self._this, self._anchor.remaining
+        this.ours += 0 if request.refused else request.weight(self._unit)
+        this.surprised |= request.refused and expected >= 0
+        this.ran_out = left < max(self._usage.drain, self._limit / 10)
+        this.shared = this.ours * self._usage.price * SHARED < self._limit - left
+        return spent
