@@ -44,9 +44,10 @@ class Pacer:
 
     def refused(self, sent: float, asked: float | None, now: float) -> None:
         self._refusals += 1
-        if self.gap and asked:
-            self._closed_until = now + asked
-        if self.gap or asked or self._backoff or self._refusals >= STALL:
+        if asked and not self.gap:
+            self._stalled = True  # the host's pause does the backing off
+        elif self.gap or self._backoff or self._refusals >= STALL:
+            self._closed_until = max(self._closed_until, now + (asked or 0))
             self._stalled = True
             if sent >= self._last_backoff:  # those sent earlier say nothing of the new spacing
                 backoff = max(2 * self._backoff, min(self.gap / 4, 1.5), FIRST_BACKOFF)
