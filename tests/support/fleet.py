@@ -66,6 +66,21 @@ class Process:
         self.workers += [asyncio.create_task(caller()) for _ in range(callers)]
         return self
 
+    def calls_without_redis(self, count):
+        """Whether that many calls run without once being suspended, or sending anything."""
+
+        async def calls():
+            for _ in range(count):
+                async with self.bulkhead:
+                    pass
+
+        sent = self.link.sent
+        try:
+            calls().send(None)
+        except StopIteration:
+            return self.link.sent == sent
+        return False
+
     async def rest(self):
         for worker in self.workers:
             worker.cancel()

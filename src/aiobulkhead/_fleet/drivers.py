@@ -25,7 +25,6 @@ class TaskDriver:
         self._ledger, self.renewer, self.loop = ledger, renewer, asyncio.get_running_loop()
         self._woken, self._settled, self.running = asyncio.Event(), asyncio.Event(), True
         self._out_of_time = False
-        # Last of all, since an eager task starts to run here.
         self._task = self.loop.create_task(self._run(), name=NAME, context=contextvars.Context())
         self._task.add_done_callback(self._ended)
 
@@ -48,6 +47,7 @@ class TaskDriver:
             await cancel_and_wait([self._task])
 
     async def _run(self) -> None:
+        await asyncio.sleep(0)  # an eager task would run on before its maker has kept it
         renewer = self.renewer
         while not renewer.finished:
             self._woken.clear()

@@ -45,16 +45,7 @@ async def test_the_first_call_after_entering_is_admitted_without_waiting(fleet, 
 
 async def test_no_call_waits_on_redis_or_sends_it_anything(fleet):
     process = await fleet.join(10, max_wait=0)
-
-    async def calls():
-        for _ in range(1000):
-            async with process.bulkhead:
-                pass
-
-    sent = process.link.sent
-    with pytest.raises(StopIteration):  # it ran to its end without once being suspended
-        calls().send(None)
-    assert process.link.sent == sent
+    assert process.calls_without_redis(1000)
 
 
 async def test_traffic_does_not_grow_with_calls_or_refusals(fleet):

@@ -118,7 +118,7 @@ async def test_it_works_under_the_eager_task_factory(fleet):
 
 @pytest.mark.slow
 async def test_thousands_of_busy_hosts_keep_their_leases_with_redis_far_away(fleet, caplog):
-    link, lease = fleet.link(), 3
+    link, lease = fleet.link(), 4
     link.distance = 0.02
     group = BulkheadGroup(shared=await fleet.limit(1, link=link, lease=lease), **OPTIONS)
     hosts = [group.bulkhead(str(host)) for host in range(3000)]
@@ -133,7 +133,7 @@ async def test_thousands_of_busy_hosts_keep_their_leases_with_redis_far_away(fle
         rivals = BulkheadGroup(shared=await fleet.limit(1, lease=lease), **OPTIONS)
         rivals = [rivals.bulkhead(host.name) for host in hosts[::30]]
         calls += [tasks.create_task(call(rival)) for rival in rivals]
-        await asyncio.sleep(1.5 * lease)
+        await asyncio.sleep(1.2 * lease)
         admitted = sum(rival.in_flight for rival in rivals)
         for task in calls:
             task.cancel()

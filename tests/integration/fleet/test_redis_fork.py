@@ -73,7 +73,7 @@ print(json.dumps(counts[:]))
 """
 
 
-@pytest.mark.parametrize("reenter", [False, True])
+@pytest.mark.parametrize("reenter", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", ["async", "blocking"])
 def test_children_lease_shares_of_their_own(server, form, reenter):
     command = [sys.executable, "-c", PROGRAM, server.url, form, str(reenter)]
@@ -105,3 +105,29 @@ with SharedLimit(client, "x", total=10, quotas=[Quota(1, per=86400)]) as shared:
 def test_a_child_that_leaves_the_block_does_not_return_its_parents_share(server):
     server.skip_cold_start()
     subprocess.run([sys.executable, "-c", LEAVE_IN_THE_CHILD, server.url], check=True, timeout=60)
+
+
+ONE_CONNECTION = """
+import asyncio, multiprocessing, sys, redis.asyncio
+from aiobulkhead.redis import SharedLimit
+
+client = redis.asyncio.Redis.from_url(sys.argv[1], single_connection_client=True)
+shared = SharedLimit(client, "x", total=10)
+
+async def main():
+    async with client, shared:
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: asyncio.run(shared.__aenter__())
+        )
+        child.start()
+        child.join()
+
+asyncio.run(main())
+"""
+
+
+def test_a_child_that_could_only_use_its_parents_connection_is_told_so(server):
+    server.skip_cold_start()
+    command = [sys.executable, "-c", ONE_CONNECTION, server.url]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+    assert "make a new client and SharedLimit" in result.stderr

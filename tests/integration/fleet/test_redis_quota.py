@@ -40,16 +40,7 @@ async def drain(*processes, cost=10, at_least):
 
 async def test_a_lone_process_has_the_whole_burst_and_no_call_waits_on_redis(fleet):
     process = await fleet.join(quotas=[Quota(10, per=DAY)], max_wait=0)
-
-    async def calls():
-        for _ in range(10):
-            async with process.bulkhead:
-                pass
-
-    sent = process.link.sent
-    with pytest.raises(StopIteration):  # it ran to its end without once being suspended
-        calls().send(None)
-    assert process.link.sent == sent
+    assert process.calls_without_redis(10)
     assert (await refusal(process)).retry_after == pytest.approx(DAY / 10, rel=0.01)
     assert list(process.bulkhead.stats().held_by_quota) == ["10 calls per 86400 s"]
 
