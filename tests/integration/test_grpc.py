@@ -117,7 +117,9 @@ class Service:
         return getattr(self.channel, shape)(method or f"/t.Test/{shape}")(requests, **options)
 
     async def call(self, shape, script="say", **options):
-        call = self.start(shape, script, **options)
+        return await self.replies(shape, self.start(shape, script, **options))
+
+    async def replies(self, shape, call):
         return [message async for message in call] if shape.endswith("stream") else [await call]
 
     async def failure(self, shape, script="say", **options):
@@ -365,9 +367,10 @@ async def test_requests_are_pulled_only_as_they_are_sent_and_their_error_cancels
 @pytest.mark.parametrize("script", ["hold", "say hold"])
 async def test_a_cancelled_call_frees_its_slot(side, style, shape, script):
     async with running(side, style) as service:
-        caller = asyncio.create_task(service.call(shape, script))
+        caller = asyncio.create_task(service.replies(shape, call := service.start(shape, script)))
         await until(lambda: service.started)
-        caller.cancel()
+        # With no interceptor, grpc can miss the cancellation of a reader's task.
+        (caller if side == "client" else call).cancel()
         await asyncio.wait([caller])
         if style == "thread":  # its thread runs on
             await asyncio.sleep(0.02)

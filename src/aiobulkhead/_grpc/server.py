@@ -212,6 +212,8 @@ class ServerCall:
             elif context.status is not None:
                 code, details = context.status
                 rpc.end(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), details))
+            elif isinstance(exc, aio.InternalError):  # a write to a client that has left
+                rpc.end(asyncio.CancelledError())
             else:
                 rpc.end(exc)
         return raised is not None
