@@ -6,10 +6,13 @@ import socket
 import time
 from collections import Counter
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 import httpx
+import hypercorn.trio
 import pytest
+import trio
 import uvicorn
 import uvloop
 from fastapi import FastAPI, HTTPException, Request, Response, WebSocket
@@ -420,6 +423,38 @@ def test_requests_queued_for_handlers_that_never_await_are_shed(service, run):
             return replies
 
     assert run(statuses()) == {b"HTTP/1.1 200": 3, b"HTTP/1.1 503": 17}
+
+
+def test_under_hypercorn_on_trio_a_queued_client_may_leave_or_stay():
+    events, head = [], b"POST /upload HTTP/1.1\r\nHost: a\r\nContent-Length: 3\r\n\r\nabc"
+    middleware = BulkheadMiddleware(make_app(None, events), max_wait=None)
+    bulkhead = middleware.group.bulkhead("asgi")
+    bulkhead.pin(0)
+
+    async def waiting(count):
+        while bulkhead.waiting != count:
+            await trio.sleep(0.005)
+
+    async def main():
+        config, stop = hypercorn.Config(), trio.Event()
+        config.bind, config.errorlog = "127.0.0.1:0", None
+        serve = partial(hypercorn.trio.serve, middleware, config, shutdown_trigger=stop.wait)
+        async with trio.open_nursery() as nursery:
+            (url,) = await nursery.start(serve)
+            async with await trio.open_tcp_stream("127.0.0.1", httpx.URL(url).port) as stays:
+                async with await trio.open_tcp_stream("127.0.0.1", httpx.URL(url).port) as leaves:
+                    await stays.send_all(head)
+                    await leaves.send_all(head)
+                    await waiting(2)
+                await waiting(1)
+                bulkhead.unpin()
+                reply = b""
+                while not reply.endswith(b"\r\n\r\n3"):
+                    reply += await stays.receive_some()
+            stop.set()
+
+    trio.run(main)
+    assert events == ["startup", "reading", "shutdown"]
 
 
 # What uvicorn never does, or what needs exact times, takes a bare ASGI call.

@@ -7,7 +7,9 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,9 +22,11 @@ from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics import parser as strict_parser
 from prometheus_client.parser import text_string_to_metric_families
 
-from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome
+from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome, Quota
 from aiobulkhead import opentelemetry as otel
 from aiobulkhead import prometheus as prom
+from aiobulkhead.asgi import BulkheadMiddleware
+from tests.support.core_helpers import Spy
 from tests.support.virtual_time import on_virtual_time
 
 DASHBOARD = Path(__file__).parents[2] / "docs" / "grafana-dashboard.json"
@@ -159,6 +163,102 @@ async def test_latency_and_wait_are_measured_apart_in_seconds(backend):
     values = backend.scrape()
     assert values["latency_sum", "db"] == pytest.approx(2.25)
     assert values["wait_sum", "db"] == pytest.approx(2)
+
+
+async def test_the_policys_state_pinning_and_enforcement_are_shown(backend):
+    def shown():
+        values = backend.scrape()
+        (state,) = (key[2] for key in values if key[0] == "state")
+        return state, values["pinned", "db"], values["unenforced", "db"]
+
+    backend.instrument(db := Bulkhead("db"))
+    assert shown() == (db.stats().state, 0, 0)
+    db.pin(0)
+    assert shown() == ("pinned", 1, 0)
+    db.unpin()
+    db.enforce = False
+    assert shown() == (db.stats().state, 0, 1)
+
+
+def test_a_fixed_limit_shows_its_state_while_it_is_pinned_or_not_enforced(backend):
+    backend.instrument(pinned := fixed("pinned"))
+    backend.instrument(trial := fixed("trial", enforce=False))
+    pinned.pin(1)
+    values = backend.scrape()
+    assert values["pinned", "pinned"] == values["unenforced", trial.name] == 1
+
+
+def test_states_of_a_users_policy_make_a_bounded_number_of_labels(backend):
+    backend.instrument(_db := Bulkhead("db", policy=(spy := Spy())))
+    seen = set()
+    for number in range(120):
+        spy.state = f"step {number}"
+        seen |= {key[2] for key in backend.scrape() if key[0] == "state"}
+    assert len(seen) == 101 and "(other)" in seen
+
+
+@on_virtual_time
+async def test_the_quota_that_holds_calls_is_shown_with_its_end(backend):
+    def held():
+        return {key[2]: end for key, end in backend.scrape().items() if "quota_held" in key[0]}
+
+    quotas = [Quota(1, per=60), Quota(1000, per=60, unit="tokens")]
+    twins = [fixed(quotas=quotas, max_wait=None) for _ in range(2)]
+    for twin in twins:
+        backend.instrument(twin)
+        await call(twin)
+    assert held() == {}
+    waiters = asyncio.gather(*map(call, twins))
+    await asyncio.sleep(10)
+    (label,) = twins[0].stats().held_by_quota
+    assert held() == {label: pytest.approx(time.time() + 50, abs=0.1)}
+    await waiters
+    await asyncio.sleep(1)
+    assert held() == {}
+
+
+async def test_a_dependencys_503_is_counted_apart_from_the_services_own(backend):
+    async def app(scope, receive, send):
+        raise BulkheadFull(scope["path"], 1)
+
+    middleware, sent = BulkheadMiddleware(app), asyncio.Queue()
+    backend.instrument(middleware.group)
+    for path in ("/a", "/a", *(f"/{host}" for host in range(109))):
+        await middleware({"type": "http", "path": path}, None, sent.put)
+    middleware.group["asgi"].pin(0)
+    await middleware({"type": "http", "path": "/a"}, None, sent.put)
+    values = backend.scrape()
+    assert values["dependency_refusals", "asgi", "/a"] == 2
+    assert values["dependency_refusals", "asgi", "(other)"] == 10
+    assert sum(count for key, count in values.items() if key[0] == "refusals") == 1
+
+
+async def test_kinds_and_tenants_are_not_labels(backend):
+    backend.instrument(db := Bulkhead("db"))
+    await call(db, kind="private kind", tenant="private tenant")
+    async with db.acquire(kind="private kind", tenant="private tenant"):
+        assert "private" not in str(backend.scrape())
+
+
+def test_threads_lose_no_count_when_their_bulkheads_share_a_label(backend):
+    def work(bulkhead):
+        for _ in range(500):
+            with bulkhead:
+                pass
+
+    twins = [fixed(limit=10) for _ in range(3)]
+    for twin in twins:
+        backend.instrument(twin)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(work, twins * 2))
+    finally:
+        sys.setswitchinterval(interval)
+    values = backend.scrape()
+    counted = ("calls", "db", "success"), ("latency_count", "db"), ("wait_count", "db")
+    assert [values[key] for key in counted] == [3000] * 3
 
 
 async def test_a_group_exports_its_members_whenever_they_join(backend):

@@ -8,7 +8,8 @@ from operator import add
 from .._engine.limiter import Limiter
 
 # Seconds, from a cache hit to a long completion.
-BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+BUCKETS: tuple[float, ...] = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
+BUCKETS += (1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 
 CALLS = "Calls that have ended, by outcome."
 REFUSALS = "Calls that were refused, by reason."

@@ -35,7 +35,7 @@ class Worker:
         self.roster = Roster(partial(Series, self._store))
         self._gauges = {gauge: _ClientGauge(gauge) for gauge in GAUGES}
         self._directory = directory
-        self._heartbeat: BinaryIO | None = None
+        self._lock_file: BinaryIO | None = None
         self._thread: threading.Thread | None = None
         self._has_served = self._has_failed = False
         # Held over a fork, or the child could inherit the client's own lock in mid-write.
@@ -77,7 +77,7 @@ class Worker:
         """A master's child is a worker. A worker's child counts only if it makes a call."""
         is_worker = not self._has_served
         self._lock, self._starting = threading.RLock(), threading.Lock()
-        self._thread = self._heartbeat = None
+        self._thread = self._lock_file = None
         self._has_served = False
         self._store.start_afresh()
         for series in self.roster.series().values():
@@ -99,7 +99,7 @@ class Worker:
     def _publish(self) -> None:
         with self._lock:
             try:
-                self._heartbeat = self._heartbeat or self._lock_own_file()
+                self._lock_file = self._lock_file or self._lock_own_file()
                 for gauge, written in self._gauges.items():
                     written.write(self.roster.read(gauge))
                 self._bury_the_dead()

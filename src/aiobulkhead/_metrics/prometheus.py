@@ -15,7 +15,7 @@ from .._types import Outcome, Reason
 from . import catalog
 from .catalog import BUCKETS, Gauge
 
-BOUNDS = (*(str(float(bound)) for bound in BUCKETS), "+Inf")
+BOUNDS = (*map(str, BUCKETS), "+Inf")
 _IGNORE = Outcome.IGNORE
 
 
@@ -81,6 +81,7 @@ class Tally:
         }
         self._waits, self._wait_at = cells[WAIT]
         self._latencies, self._latency_at = cells[LATENCY]
+        self._no_wait_at, self._latency_sum_at = self._wait_at[0], self._latency_at[-1]
         self._calls, places = cells[CALLS]
         self._call_at = dict(zip(Outcome, places, strict=True))
 
@@ -94,7 +95,7 @@ class Tally:
             self._waits[self._wait_at[bisect_left(BUCKETS, waited)]] += 1.0
             self._waits[self._wait_at[-1]] += waited
         else:
-            self._waits[self._wait_at[0]] += 1.0
+            self._waits[self._no_wait_at] += 1.0
 
     def refused(self, reason: Reason, enforced: bool) -> None:
         if not self.in_use:
@@ -107,9 +108,8 @@ class Tally:
             self._start()
         self._calls[self._call_at[outcome]] += 1.0
         if outcome is not _IGNORE:
-            numbers, places = self._latencies, self._latency_at
-            numbers[places[bisect_left(BUCKETS, latency)]] += 1.0
-            numbers[places[-1]] += latency
+            self._latencies[self._latency_at[bisect_left(BUCKETS, latency)]] += 1.0
+            self._latencies[self._latency_sum_at] += latency
 
     def counts(self, family: Family) -> Iterator[tuple[str, float]]:
         if (cells := self._cells.get(family)) is not None:
