@@ -1,6 +1,5 @@
 """Metrics for OpenTelemetry, on its official API."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Self
 from weakref import WeakKeyDictionary
@@ -52,15 +51,11 @@ class _Instruments:
     def __init__(self, meter: metrics.Meter) -> None:
         self.roster = Roster(partial(_Series, self))
         for gauge in catalog.GAUGES:
-            # A back end may add up an up-down counter over processes, which a time must not be.
-            create: Callable[..., object] = (
-                meter.create_observable_gauge
-                if gauge.merge is max
-                else meter.create_observable_up_down_counter
-            )
-            create(
-                f"aiobulkhead.{gauge.name}", [partial(self._read, gauge)], gauge.unit, gauge.text
-            )
+            name, callbacks = f"aiobulkhead.{gauge.name}", [partial(self._read, gauge)]
+            if gauge.merge is max:  # a back end may add up counters over processes, but not this
+                meter.create_observable_gauge(name, callbacks, gauge.unit, gauge.text)
+            else:
+                meter.create_observable_up_down_counter(name, callbacks, gauge.unit, gauge.text)
         counter = partial(meter.create_counter, unit="{call}")
         self.calls = counter("aiobulkhead.calls", description=catalog.CALLS)
         self.refusals = counter("aiobulkhead.refusals", description=catalog.REFUSALS)

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -367,7 +368,11 @@ async def test_requests_are_pulled_only_as_they_are_sent_and_their_error_cancels
 @pytest.mark.parametrize("script", ["hold", "say hold"])
 async def test_a_cancelled_call_frees_its_slot(side, style, shape, script):
     async with running(side, style) as service:
-        caller = asyncio.create_task(service.replies(shape, call := service.start(shape, script)))
+        call = service.start(shape, script)
+        if "say" in script and shape.endswith("stream"):
+            await anext(aiter(call))  # or grpc's own thread could be left waiting to send it
+        caller = asyncio.create_task(service.replies(shape, call))
+        await asyncio.sleep(0)
         await until(lambda: service.started)
         # With no interceptor, grpc can miss the cancellation of a reader's task.
         (caller if side == "client" else call).cancel()
@@ -378,6 +383,25 @@ async def test_a_cancelled_call_frees_its_slot(side, style, shape, script):
             service.gate.set()
         await service.idle()
     assert caller.cancelled() and set(service.spy.outcomes) <= {"success"}
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+async def test_a_plain_generator_that_grpc_leaves_suspended_frees_its_slot(taken):
+    """On a real server grpc would leave its thread blocked, and the tests could not exit."""
+
+    async def find_handler(details):
+        return grpc.unary_stream_rpc_method_handler(lambda request, context: iter([b"a", b"b"]))
+
+    async def serve():
+        handler = await interceptor.intercept_service(find_handler, SimpleNamespace(method="/t/m"))
+        responses = handler.unary_stream(b"", None)
+        assert [next(responses) for _ in range(taken)] == [b"a"] * taken
+        assert interceptor.group["grpc-server"].in_flight == 1
+        return responses
+
+    interceptor = ServerInterceptor()
+    responses = await asyncio.create_task(serve())
+    assert (interceptor.group["grpc-server"].in_flight, [*responses]) == (0, [])
 
 
 @every_shape

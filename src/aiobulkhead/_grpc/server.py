@@ -78,7 +78,7 @@ class ServerCall:
         shape = bool(handler.request_streaming), bool(handler.response_streaming)
         attribute, self._new_handler = _SHAPES[shape]
         self._behavior = getattr(handler, attribute)
-        self._on_thread = False
+        self._on_thread = self._is_over = False
         if rpc is not None:
             rpc.expect(*shape)
 
@@ -100,6 +100,7 @@ class ServerCall:
 
     def _after_task(self, _: object) -> None:
         """For a generator that grpc dropped, or a function that never got its thread."""
+        self._is_over = True
         if self._rpc is not None and not self._on_thread:
             self._rpc.end(asyncio.CancelledError())
 
@@ -176,7 +177,11 @@ class ServerCall:
             for response in self._behavior(request, watched):
                 if self._rpc is not None:
                     self._rpc.saw_response()
+                self._on_thread = False  # grpc never comes back for more after a cancellation
+                if self._is_over:
+                    break
                 yield response
+                self._on_thread = True
         except BaseException as exc:
             if not self._end(watched, exc):
                 raise

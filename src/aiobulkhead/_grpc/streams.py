@@ -12,7 +12,7 @@ from .rpc import Rpc
 
 # Seconds for which a stream waits on its caller before it gives its slot back. Shorter frees the
 # slots of more slow readers; longer stalls a program that leaves its streams with `break`.
-ABANDONED = 5.0
+ABANDONED = 2.0
 
 _END = object()
 
@@ -48,14 +48,30 @@ class Attendance:
             self._rpc.end(outcome=self._rpc.ticket.outcome or Outcome.IGNORE)
 
 
+@aio.UnaryStreamCall.register
+@aio.StreamStreamCall.register
 class Responses:
-    """Reads the first message ahead, so that its time is the server's and not the reader's."""
+    """Reads the first message ahead, so that its time is the server's and not the reader's.
+
+    It stands in for the whole call. grpc would wrap a mere iterator in something that has no
+    `read`, and that older versions fail on when they close the channel.
+    """
 
     def __init__(self, call: aio.UnaryStreamCall[Any, Any], rpc: Rpc, caller: Attendance) -> None:
         self._call, self._rpc, self._caller, self._rest = call, rpc, caller, aiter(call)
         self._first = asyncio.create_task(self._read_first())
         # An error that nobody reads is no more logged than it would be without us.
         self._first.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self._messages = self._read_all()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._call, name)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._messages
+
+    async def read(self) -> Any:
+        return await anext(self._messages, aio.EOF)
 
     async def _read_first(self) -> Any:
         first = await anext(self._rest, _END)
@@ -63,7 +79,7 @@ class Responses:
             self._rpc.saw_response()
         return first
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
+    async def _read_all(self) -> AsyncIterator[Any]:
         self._caller.reading(True)
         try:
             message = await self._first
