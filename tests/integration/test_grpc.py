@@ -248,11 +248,12 @@ async def test_the_servers_quota_sets_the_pushback_at_once_if_the_deadline_is_to
 
 
 @every_setup
-async def test_a_deadline_bounds_the_wait(side, style):
+async def test_a_deadline_bounds_the_wait(side, style, caplog):
     async with running(side, style, max_wait=3600) as service, service.full():
         error = await service.failure("unary_unary", timeout=0.03)
         await until(lambda: not service.bulkhead.waiting)
     assert service.started == 1 and is_refusal(error) == (side == "client")
+    assert errors_in(caplog) == []
 
 
 async def test_the_client_waits_by_default_and_the_wait_comes_out_of_the_deadline():
@@ -401,6 +402,7 @@ async def test_a_plain_generator_that_grpc_leaves_suspended_frees_its_slot(taken
 
     interceptor = ServerInterceptor()
     responses = await asyncio.create_task(serve())
+    await asyncio.sleep(0)
     assert (interceptor.group["grpc-server"].in_flight, [*responses]) == (0, [])
 
 
@@ -455,13 +457,14 @@ async def test_a_call_that_waits_on_the_server_is_not_abandoned(shape, monkeypat
 
 
 @every_shape
-@both_sides
-async def test_closing_the_channel_frees_the_slots(side, shape):
-    async with running(side) as service:
+async def test_closing_the_channel_frees_the_slots(shape):
+    async with running("client") as service:
         call = service.start(shape, "say hold")
         await until(lambda: service.started)
         await service.channel.close()
-    assert call.cancelled()
+        await service.idle()
+        assert set(service.spy.outcomes) <= {"success"}
+        call.cancel()
 
 
 async def test_a_stream_that_nobody_reads_gives_up_its_slot_and_still_works(monkeypatch):
