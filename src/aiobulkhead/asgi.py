@@ -128,7 +128,7 @@ class BulkheadMiddleware:
         self, runtime: Runtime, ticket: Ticket, exchange: Exchange, inbox: Inbox | None = None
     ) -> None:
         try:
-            await self._arrivals.let_in(runtime.limiter.limit)
+            await self._arrivals.let_in(runtime.limiter.limit, ticket.loop is not None)
             if inbox is not None and inbox.client_left:  # just as its turn came
                 ticket.report(Outcome.IGNORE)
             else:

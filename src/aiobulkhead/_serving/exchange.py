@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from .._bulkhead import Bulkhead
@@ -23,8 +23,10 @@ REFUSAL = b"The service is overloaded. Try again later.\n"
 
 
 def header(holder: Scope | Message, name: bytes) -> str:
-    headers: Iterable[tuple[bytes, bytes]] = holder.get("headers", ())
-    return next((value for key, value in headers if key.lower() == name), b"").decode("latin-1")
+    for key, value in holder.get("headers", ()):
+        if key.lower() == name:
+            return str(value, "latin-1")
+    return ""
 
 
 class Exchange:
