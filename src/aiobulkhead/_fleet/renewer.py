@@ -197,7 +197,7 @@ class Renewer:
             self._warned_at = now
             logger.warning(
                 "shared limit %r: renewals are falling behind (%.1f s apart for a lease of %g s,"
-                " with %d bulkheads), so the fleet may pass its limit; Redis is slow or this"
+                " bulkheads: %d), so the fleet may pass its limit; Redis is slow or this"
                 " process is overloaded, and a longer lease= allows for either",
                 *(self._name, now - previous, self.terms.lease, len(self._schedules)),
             )
