@@ -58,9 +58,14 @@ def from_tasks(client, url: str, tasks: int) -> Iterator[Send]:
         await asyncio.gather(*(task() for _ in range(tasks)))
         return tasks * each
 
+    async def keep_open() -> None:
+        async with client:
+            await asyncio.Event().wait()
+
     with asyncio.Runner() as runner:
+        keeper = runner.get_loop().create_task(keep_open())  # the runner cancels it at the end
         yield lambda: runner.run(send())
-        runner.run(client.aclose())
+        assert not keeper.done()
 
 
 @contextmanager
