@@ -102,7 +102,7 @@ class Bucket(Constraint):
 
     def enforced(self, now: float) -> None:
         # An hour's dry run at twice the rate must not be paid for with an hour's wait.
-        self._spend(min(0.0, self._available(now)), now)
+        self.spend(min(0.0, self._available(now)), now)
 
     def forked(self) -> None:
         self._queued = {}
