@@ -75,17 +75,16 @@ class Client:
     """Just enough HTTP for this server: a real client would be the bottleneck."""
 
     def __init__(self, port: int, handler: str, keep_alive: bool) -> None:
-        self.port, self.keep_alive, self.idle = port, keep_alive, []
-        self.request = f"GET /{handler} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode()
+        self.port, self.handler, self.keep_alive, self.idle = port, handler, keep_alive, []
 
-    async def get(self) -> int:
+    async def get(self, path: str = "") -> int:
         while self.idle and self.idle[-1][0].at_eof():
             self.idle.pop()[1].close()
         connection = self.idle.pop() if self.idle else None
         reader, writer = connection or await asyncio.open_connection("127.0.0.1", self.port)
         reusable = False
         try:
-            writer.write(self.request)
+            writer.write(f"GET /{self.handler}{path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode())
             head = await reader.readuntil(b"\r\n\r\n")
             await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
             reusable = self.keep_alive
