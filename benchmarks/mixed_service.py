@@ -1,8 +1,8 @@
 """A FastAPI service with mixed endpoints under uvicorn, with and without the middleware.
 
-Its handlers only sleep, and one first takes a connection from a pool. Each run has a server process
-of its own and Poisson arrivals, whatever the replies. The runs go on at the same time, so that they
-meet the same noise. A request belongs to the phase in which it was due, and none is left out.
+Its handlers only sleep, and one first takes a connection from a pool. Two server processes get the
+same Poisson arrivals, whatever their replies, at the same time, and so meet the same noise.
+A request belongs to the phase in which it was due, and none is left out.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import uvloop
 
+from aiobulkhead._window import quantile
 from aiobulkhead.asgi import BulkheadMiddleware
 from tests.support.servers import free_port, serving
 from tests.support.traffic import arrivals
@@ -25,7 +26,7 @@ from .report import table
 SECONDS = {"users": 0.005, "reports": 2.0, "orders": 0.2}  # that a handler sleeps
 POOL = 5  # connections, so /orders can serve 25 a second
 PATIENCE = 5.0
-SEEDS = 1, 2, 3
+NOISE = 0.25  # seconds; if the p99 of a quick, healthy endpoint is over this, the run is void
 
 
 class Phase(NamedTuple):
@@ -71,8 +72,8 @@ def serve(port: int, protected: bool) -> None:
     uvicorn.run(app, port=port, log_level="error")
 
 
-async def offer(port: int, seed: int) -> Replies:
-    rng, client, replies = Random(seed), Client(port, "", keep_alive=True), defaultdict(list)
+async def offer(port: int) -> Replies:
+    rng, client, replies = Random(1), Client(port, "", keep_alive=True), defaultdict(list)
 
     async def request(phase: str, endpoint: str, due: float) -> None:
         status = None
@@ -93,17 +94,15 @@ async def offer(port: int, seed: int) -> Replies:
     return replies
 
 
-def cells(runs: list[Replies], phase: Phase, endpoint: str) -> tuple[str, str]:
-    """The share served in the worst run, and the median and 99th percentile over all."""
+def served(replies: list[float | None]) -> list[float]:
+    return sorted(latency for latency in replies if latency is not None)
+
+
+def cells(run: Replies, phase: Phase, endpoint: str) -> tuple[str, str]:
     capacity = POOL / SECONDS[endpoint] * phase.seconds if endpoint == "orders" else sys.maxsize
-    shares, latencies = [], []
-    for run in runs:
-        replies = run[phase.name, endpoint]
-        served = [latency for latency in replies if latency is not None]
-        shares.append(len(served) / min(len(replies), capacity))
-        latencies += served
-    latencies.sort()
-    return f"{min(shares):.1%}", f"{milliseconds(latencies, 0.5)}, {milliseconds(latencies, 0.99)}"
+    latencies = served(replies := run[phase.name, endpoint])
+    share = len(latencies) / min(len(replies), capacity)
+    return f"{share:.1%}", f"{milliseconds(latencies, 0.5)}, {milliseconds(latencies, 0.99)}"
 
 
 async def main() -> None:
@@ -115,15 +114,16 @@ async def main() -> None:
             servers.enter_context(serving([sys.executable, "-c", code], port))
             return port
 
-        runs = [(start(False), SEEDS[0]), *((start(True), seed) for seed in SEEDS)]
-        plain, *protected = await asyncio.gather(*(offer(*run) for run in runs))
+        plain, protected = await asyncio.gather(offer(start(False)), offer(start(True)))
     rows = [
-        (phase.name, f"/{name}", *cells([plain], phase, name), *cells(protected, phase, name))
+        (phase.name, f"/{name}", *cells(plain, phase, name), *cells(protected, phase, name))
         for phase in PHASES
         for name in SECONDS
     ]
     header = "phase", "endpoint", "served, no limiter", "p50, p99", "served, middleware", "p50, p99"
     table("mixed_service", header, rows)
+    if any(quantile(served(plain[phase.name, "users"]), 0.99) > NOISE for phase in PHASES):
+        sys.exit("the machine was too busy: even with no limiter, /users was slow")
 
 
 if __name__ == "__main__":
