@@ -18,11 +18,14 @@ HISTORY = 50  # adjustments kept
 QUIET_SECONDS = 5.0  # without a refusal, after which refusals have stopped
 REPEAT_SECONDS = 60.0  # between two lines about refusals, a quota, or a broken policy
 
+_NO_SLOT = Reason.FULL, Reason.RESERVED
+
 
 class Journal:
     """Names may come from outside, so every line quotes them with %r."""
 
     __slots__ = (
+        "_advice",
         "_failed_at",
         "_history",
         "_name",
@@ -40,6 +43,7 @@ class Journal:
         self._name, self._quiet = name, quiet
         self._warned_at = self._refused_at = self._failed_at = self._quota_at = -math.inf
         self._quota_wait = 0.0
+        self._advice = ""  # as first given in this episode, until it has had a second look
         self._history = b""  # packed: as objects it would be most of an idle bulkhead's memory
         self.outbox: list[Callable[[], object]] = []
         self.refusals: dict[Reason, int] = {}
@@ -67,10 +71,16 @@ class Journal:
         self._refused_at = now
         if self.episode:
             self.episode += 1
+            if self._advice and now - self._warned_at >= REPEAT_SECONDS:
+                # The first refusal of an overload can look like a burst. This is no burst, so it
+                # gets the advice for callers who have waited in vain.
+                advice = advise(Reason.TIMEOUT if reason in _NO_SLOT else reason, now)
+                if advice != self._advice:
+                    self._warn("is still", limit, reason, advice, now)
+                self._advice = ""
         elif now - self._warned_at >= REPEAT_SECONDS:
-            self._warned_at, self.episode = now, 1
-            message = "bulkhead %r is refusing calls at a limit of %d (%s): %s"
-            self._write(logging.WARNING, message, limit, reason, advise(reason, now))
+            self.episode, self._advice = 1, advise(reason, now)
+            self._warn("is", limit, reason, self._advice, now)
 
     def held_by_quota(self, label: str, seconds: float, now: float) -> None:
         # A far longer wait is news, even if a short one has just been logged.
@@ -91,6 +101,11 @@ class Journal:
                 logging.INFO, "bulkhead %r has stopped refusing calls, after %d", self.episode
             )
             self.episode = 0
+
+    def _warn(self, verb: str, limit: int, reason: Reason, advice: str, now: float) -> None:
+        self._warned_at = now
+        message = f"bulkhead %r {verb} refusing calls at a limit of %d (%s): %s"
+        self._write(logging.WARNING, message, limit, reason, advice)
 
     def _rows(self) -> list[tuple[Any, ...]]:
         return pickle.loads(zlib.decompress(self._history)) if self._history else []

@@ -152,16 +152,18 @@ class Governor:
         if self.pinned is not None:
             return "the limit is pinned; pin it higher, or call unpin()"
         if self._struggling(now):
-            return (
-                "the dependency is overloaded and refusing protects it; send less or add capacity"
-            )
+            # Not "the dependency": the limit may be a server's own.
+            return "what it guards is overloaded and refusing helps it; send less or add capacity"
+        if not len(self.window):
+            return "no call has finished yet; if this is a burst at start-up, raise initial_limit="
         if self._unpinned == self.max_limit:
-            return "the dependency looks healthy and the limit is at its bound; raise max_limit"
+            return "calls look healthy and the limit is at its bound; raise max_limit"
         if queued:
             return (
-                "calls arrive faster than they finish; send less, add capacity or raise the limit"
+                "calls arrive faster than they finish; send less or add capacity,"
+                " and raise the limit only if latency is normal"
             )
-        return "the dependency looks healthy; for bursts, pass max_wait= or raise initial_limit="
+        return "calls look healthy so far; for bursts, pass max_wait= or raise initial_limit="
 
     def _struggling(self, now: float) -> bool:
         latencies = self.window.latencies()
