@@ -74,7 +74,7 @@ class WaitQueue:
         self._sizes[ticket.priority] -= 1
         if line.front is ticket:
             line.front = None
-        if served:
+        if served and len(self._lanes) > 1:
             lane.turn = next(_turns)
             line.move_to_end(ticket.tenant)
             line[ticket.tenant].move_to_end(ticket.kind)
@@ -87,6 +87,10 @@ class WaitQueue:
 
     def heads(self, slots: Holdings) -> Iterator[Ticket]:
         """The next waiter of each line, in the order in which they are offered a slot."""
+        if len(self._lanes) == 1:  # as is usual, and then there is nothing to choose
+            (lane,) = self._lanes.values()
+            yield next(iter(lane))
+            return
         for lines in self._lines.values():
             if slots.kind_limits:
                 for line in list(lines.values()):

@@ -16,6 +16,8 @@ from .._types import Outcome
 
 MOST_RECENT = 32  # blocks left out of the index, which is the most work that one call can find
 
+_RETURNS = frozenset(code for name, code in dis.opmap.items() if name.startswith("RETURN"))
+
 
 class Blocks:
     __slots__ = ("_index", "_lock", "recent")
@@ -36,7 +38,8 @@ class Blocks:
     ) -> Ticket | None:
         """Take out the block that is ending, which is not among the recent ones."""
         with self._lock:
-            index = self._indexed()
+            if (index := self._index) is None or frame not in index.by_frame:
+                index = self._indexed()
             ticket = index.take(frame, owner, exc)
             if not (index.by_frame or index.orphans):
                 self._index = None
@@ -75,7 +78,7 @@ class _Index:
     def add(self, frame: FrameType, ticket: Ticket) -> None:
         self.by_frame.setdefault(frame, []).append(ticket)
         self._open[ticket] = frame
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+        if frame.f_code.co_code[frame.f_lasti] in _RETURNS:
             self._loose[ticket] = None
             self._loose_by_owner.setdefault(ticket.owner, OrderedDict())[ticket] = None
 

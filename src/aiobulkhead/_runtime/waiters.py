@@ -7,7 +7,7 @@ ends the sleep, so none is lost. `sleep` returns whether the time ran out.
 import asyncio
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from math import inf
 from typing import Any
@@ -62,9 +62,11 @@ class AsyncioWaiter:
             return False
         return True
 
-    async def sleep(self, seconds: float | None) -> bool:
-        if seconds is None:
-            return await self.future
+    def sleep(self, seconds: float | None) -> Awaitable[bool]:
+        # No coroutine unless it is needed: a long queue's main cost is the collector's work.
+        return self.future if seconds is None else self._sleep_at_most(seconds)
+
+    async def _sleep_at_most(self, seconds: float) -> bool:
         timer = self.loop.call_later(seconds, self._end, True)
         try:
             return await self.future
