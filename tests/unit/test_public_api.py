@@ -9,7 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-ADAPTERS = ("aiohttp", "asgi", "httpx", "httpx2", "opentelemetry", "prometheus", "redis")
+ADAPTERS = (
+    *("aiohttp", "asgi", "grpc", "httpx", "httpx2"),
+    *("opentelemetry", "prometheus", "redis", "requests"),
+)
 PINNED = Path(__file__).with_name("public_api.txt")
 
 
