@@ -8,13 +8,7 @@ import pytest
 
 from aiobulkhead import BulkheadFull, Fixed, Outcome, Priority, Reason
 from aiobulkhead.aiohttp import BulkheadMiddleware
-from tests.support.http_helpers import Outcomes, answered, serve, until
-
-
-@pytest.fixture
-async def server():
-    async with serve() as server:
-        yield server
+from tests.support.http_helpers import Outcomes, answered, until
 
 
 def session_for(server, *outer, timeout=None, **options):

@@ -14,17 +14,11 @@ import pytest
 
 from aiobulkhead import BulkheadFull, BulkheadGroup, Outcome, Quota, Reason
 from tests.support.http_clients import CLIENTS, connected
-from tests.support.http_helpers import Calls, Outcomes, serve, until
+from tests.support.http_helpers import Calls, Outcomes, until
 
 EVENTS = {"Content-Type": "Text/Event-Stream; charset=utf-8"}
 JSON = {"Content-Type": "application/json"}
 NO_CREDIT = json.dumps({"error": {"code": "insufficient_quota"}}).encode()
-
-
-@pytest.fixture
-async def server():
-    async with serve() as server:
-        yield server
 
 
 @pytest.fixture(params=CLIENTS)

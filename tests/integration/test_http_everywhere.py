@@ -24,17 +24,6 @@ from tests.support.http_helpers import Library, Outcomes, serve, until
 RUNNERS = {"asyncio": asyncio.run, "uvloop": uvloop.run, "trio": lambda c: trio.run(lambda: c)}
 
 
-@pytest.fixture(params=["httpx", "httpx2"])
-def lib(request):
-    return Library(request.param)
-
-
-@pytest.fixture
-async def server():
-    async with serve() as server:
-        yield server
-
-
 def session_with(**options):
     session, adapter = requests.Session(), BulkheadAdapter(**{"policy": Fixed(), **options})
     session.mount("http://", adapter)

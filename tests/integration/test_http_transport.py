@@ -29,21 +29,10 @@ from aiobulkhead import (
     Reason,
 )
 from aiobulkhead._bulkhead import runtime_of
-from tests.support.http_helpers import Library, Outcomes, answered, serve, until
+from tests.support.http_helpers import Outcomes, answered, serve, until
 from tests.support.virtual_time import on_virtual_time
 
 URL = "http://host.test/"
-
-
-@pytest.fixture(params=["httpx", "httpx2"])
-def lib(request):
-    return Library(request.param)
-
-
-@pytest.fixture
-async def server():
-    async with serve() as server:
-        yield server
 
 
 async def open_stream(client, url):
