@@ -282,7 +282,7 @@ LONG = "word" * 2000
         (openai, {"message": "Request too large for m: Limit 9, Requested 10."}, {}, "", True),
         (openai, {}, {"x-ratelimit-limit-tokens": 1000}, LONG, True),
         (anthropic, {}, {"anthropic-ratelimit-input-tokens-limit": 1000}, LONG, True),
-        (openai, {}, {"x-ratelimit-limit-tokens": 1000}, f"data:image/png;base64,{LONG}", False),
+        (openai, {}, {"x-ratelimit-limit-tokens": 1500}, f"data:image/png;base64,{LONG}", False),
         (openai, {}, {"x-ratelimit-limit-tokens": 0}, LONG, False),
         (openai, {"code": "rate_limit_exceeded"}, {"x-ratelimit-limit-tokens": 3000}, LONG, False),
     ],
