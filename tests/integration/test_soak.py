@@ -13,7 +13,7 @@ def soak(*arguments):
 
 # Not marked slow, since what a cancellation leaves behind depends on the dependencies' versions.
 def test_short_soak_leaves_nothing_behind():
-    result = soak("--seconds", "9")
+    result = soak("--seconds", "9", "--deadline", "270")
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -1,6 +1,7 @@
 """The HTTP server behind the demo, the soak, the crawl and the transport's benchmark.
 
-`python -m tests.support.http_server PORT [HOSTS]` listens on that many loopback addresses.
+`python -m tests.support.http_server PORT [HOSTS]` listens on that many loopback addresses, until
+its standard input ends.
 """
 
 import asyncio
@@ -69,7 +70,7 @@ async def main(port: int, hosts: int = 1) -> None:
     # 127.0.0.1 comes last, because that is where `serving` waits.
     for host in reversed(range(hosts)):
         await loop.create_server(server, address(host), port, backlog=1024)
-    await asyncio.Event().wait()
+    await asyncio.to_thread(sys.stdin.read)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ def free_port() -> int:
 @contextmanager
 def serving(command: Sequence[object], port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Start `command` in the project's root, wait until it listens on `port`, and kill it after."""
-    with subprocess.Popen([str(word) for word in command], cwd=ROOT) as process:
+    # The pipe lets a server notice that this process has died without killing it.
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdin=subprocess.PIPE) as process:
         try:
             deadline = time.monotonic() + STARTUP_SECONDS
             while not _listening(port):
