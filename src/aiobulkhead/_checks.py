@@ -2,6 +2,9 @@
 
 import inspect
 import math
+import sys
+
+LARGEST = sys.float_info.max  # an int can be finite and still too large for a float
 
 
 def whole(name: str, value: object, minimum: int = 1) -> int:
@@ -16,7 +19,7 @@ def number(name: str, value: object, *, positive: bool = False, most: float = ma
     """A finite number from 0 to `most`."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not (math.isfinite(value) and 0 <= value <= most) or (positive and value == 0):
+    if not (0 <= value <= most and value <= LARGEST) or (positive and value == 0):
         lower = "above 0" if positive else "at least 0"
         upper = "finite" if most == math.inf else f"at most {most}"
         raise ValueError(f"{name} must be {lower} and {upper}, not {value!r}")
@@ -25,7 +28,7 @@ def number(name: str, value: object, *, positive: bool = False, most: float = ma
 
 def wait(name: str, value: object) -> float | None:
     """Seconds to wait, or None for ever."""
-    if (type(value) is float or type(value) is int) and 0 <= value < math.inf:
+    if (type(value) is float or type(value) is int) and 0 <= value <= LARGEST:
         return value  # as `number` would, at a quarter of the cost: this is on a call's path
     return None if value is None or value == math.inf else number(name, value)
 

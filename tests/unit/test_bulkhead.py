@@ -26,7 +26,7 @@ BAD_SETTINGS = {
     "min_limit": [*BAD_LIMITS, None, 1001],
     "max_limit": [*BAD_LIMITS, None],
     "max_step": BAD_LIMITS,
-    "max_wait": [-1, math.nan, -math.inf, True, "1"],
+    "max_wait": [-1, math.nan, -math.inf, 2**1024, True, "1"],
     "max_waiting": [-1, 1.5, True, None],
     "policy": [AIMD, "auto", 3],
     "overload_on": [KeyError(), ["KeyError"], int, None, iter([KeyError])],
