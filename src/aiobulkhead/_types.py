@@ -101,7 +101,22 @@ def is_refusal(exc: BaseException) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """A bulkhead at one moment. Times are in seconds."""
+    """A bulkhead at one moment. Times are in seconds.
+
+    Attributes:
+        name, limit, in_flight, waiting: As on the bulkhead.
+        samples: Calls in the window, which holds the latest 100 that were not ignored.
+        p50, p95, p99: Quantiles of their latency, or 0 if there are none.
+        error_rate: The part of them that ended in `FAILURE` or `OVERLOAD`.
+        admitted, rejected, rejected_by_reason: Counts over the bulkhead's life.
+        would_reject: Calls admitted only because `enforce` was false.
+        state: What the policy is doing, in words, or "pinned".
+        oldest_call_age: Of the calls in flight, or 0 if there are none.
+        baseline: The latency that `Auto` takes to be normal, once it is known.
+        kinds, tenants: The five of each that hold the most slots, with how many.
+        kind_limits: The kinds that are held under a limit of their own.
+        held_by_quota: The quotas that hold calls back, and until when, since the epoch.
+    """
 
     name: str
     limit: int
@@ -132,12 +147,19 @@ class Stats:
 
 @dataclass(frozen=True, slots=True)
 class Adjustment:
-    """One change of limit, with the window's figures at that moment."""
+    """One change of limit, with the window's figures at that moment.
+
+    Attributes:
+        old, new: The limit before and after.
+        reason: Why, in words.
+        time: Seconds since the epoch.
+        in_flight, samples, p95, error_rate: As in `Stats`.
+    """
 
     old: int
     new: int
     reason: str
-    time: float  # seconds since the epoch
+    time: float
     in_flight: int
     samples: int
     p95: float

@@ -41,15 +41,31 @@ def describe(name, item):
                 yield f"{name}.{member}" + (signature(value) if callable(value) else "")
 
 
-def public_api():
+def exports():
     for module_name in ("aiobulkhead", *(f"aiobulkhead.{adapter}" for adapter in ADAPTERS)):
         module = importlib.import_module(module_name)
         for name in sorted(module.__all__):
-            yield from describe(f"{module_name}.{name}", getattr(module, name))
+            yield f"{module_name}.{name}", getattr(module, name)
+
+
+def public_api():
+    for name, item in exports():
+        yield from describe(name, item)
 
 
 def test_the_public_api_is_the_one_that_was_promised():
     assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def test_every_argument_is_named_in_its_docstring():
+    unexplained = [
+        (name, argument)
+        for name, item in exports()
+        if not isinstance(item, enum.EnumType)
+        for argument in inspect.signature(item).parameters
+        if argument not in ("args", "kwargs", *re.findall(r"\w+", inspect.getdoc(item)))
+    ]
+    assert unexplained == []
 
 
 def test_every_other_module_is_private():

@@ -25,7 +25,7 @@ class Permit(ABC):
 
     @abstractmethod
     def report(self, outcome: Outcome) -> None:
-        """Say how the call went. The first report also stops the latency clock."""
+        """Say how the call went. The first `outcome` reported also stops the latency clock."""
 
     @abstractmethod
     def charge(self, cost: Cost) -> None:

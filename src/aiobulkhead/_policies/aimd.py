@@ -14,7 +14,19 @@ LARGEST_WINDOW = 1_000_000  # calls: 9 MB for each bulkhead, and sorted at each 
 
 @dataclass(frozen=True, kw_only=True)
 class AIMD:
-    """Cut the limit when calls are slow or fail; raise it while they are quick and succeed."""
+    """Cut the limit when calls are slow or fail; raise it while they are quick and succeed.
+
+    Args:
+        window: How many of the latest calls it judges, up to a million.
+        min_samples: How many it needs before it judges.
+        cooldown: Seconds between changes.
+        slow_latency: A p95 over this many seconds cuts the limit.
+        fast_latency: The limit grows only with a p95 under this many seconds.
+        high_error_rate: An error rate over this, from 0 to 1, cuts the limit.
+        low_error_rate: The limit grows only with an error rate under this.
+        backoff: The part of the limit that a cut leaves.
+        increase: The slots that each step of growth adds.
+    """
 
     window: int = 100
     min_samples: int = 10

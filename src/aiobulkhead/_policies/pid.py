@@ -23,6 +23,12 @@ class PID:
 
     The error is log(target / latency) and the output is log(limit), so one set of gains suits
     any latency and any limit.
+
+    Args:
+        target_latency: In seconds. One below the unloaded latency drives the limit to its minimum.
+        kp: The proportional gain, which answers a change in the error.
+        ki: The integral gain: the part of the error that each round corrects.
+        kd: The derivative gain, which damps a swing.
     """
 
     target_latency: float
