@@ -18,8 +18,10 @@ def test_short_soak_leaves_nothing_behind():
 
 
 @pytest.mark.slow
-def test_soak_that_outlasts_its_deadline_fails_and_shows_where_it_stood():
-    result = soak("--seconds", "600", "--deadline", "2")
+@pytest.mark.parametrize("deadline", ["0.1", "3"], ids=["server starting", "under way"])
+def test_soak_that_outlasts_its_deadline_fails_and_shows_where_it_stood(deadline):
+    # A server left behind would hold the pipes open, and this would never return.
+    result = soak("--seconds", "600", "--deadline", deadline)
     assert result.returncode == 1
     assert "passed its deadline" in result.stderr
     assert "most recent call first" in result.stderr

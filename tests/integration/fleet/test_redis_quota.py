@@ -8,7 +8,7 @@ import pytest
 
 from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Quota, Reason
 from aiobulkhead.redis import SharedLimit
-from tests.support.fleet import OPTIONS, logged, until
+from tests.support.fleet import LEASE, OPTIONS, logged, until
 from tests.support.quota_fleet import Load, quota_fleet
 
 DAY = 86_400
@@ -139,6 +139,7 @@ async def test_a_dead_processs_tokens_return_unless_it_was_promised_them(fleet, 
     await dead.renewals(2)
     dead.link.cut = True
     heir = await fleet.join(quotas=DAILY)
+    await asyncio.sleep(LEASE)  # until then the tokens are rightly still its own
     await heir.renewals(3)
     assert await drain(heir, at_least=tokens) == tokens
     dead.link.cut = False  # it was only cut off, and the tokens are not spent again

@@ -36,7 +36,7 @@ class Blocks:
     def __init__(self, pick: random.Random, findings: Findings) -> None:
         self.pick, self.findings = pick, findings
         self.bulkhead = Bulkhead("blocks", max_limit=SLOTS, quotas=[TOKENS, CALLS])
-        self.lock = threading.Lock()
+        self.lock, self.usual_cost = threading.Lock(), 20
         self.inside, self.most_inside, self.tokens, self.since = 0, 0, 0.0, time.monotonic()
 
     def bulkheads(self) -> list[Bulkhead]:
@@ -52,7 +52,7 @@ class Blocks:
         )
 
     def next_cost(self) -> int:
-        return 300 if self.pick.random() < 0.01 else self.pick.randrange(20)
+        return 300 if self.pick.random() < 0.01 else self.pick.randrange(self.usual_cost)
 
     @contextmanager
     def working(self, permit: Permit, estimate: int) -> Iterator[float]:
@@ -109,6 +109,9 @@ class Blocks:
         async with anyio.create_task_group() as tasks:
             for _ in range(TASKS):
                 tasks.start_soon(self.task, loop, until)
+
+    def allow_for_a_slow_machine(self) -> None:
+        self.usual_cost = min(2 * self.usual_cost, TOKENS.burst)  # or the quota is never reached
 
     def work(self, until: float) -> Iterator[Coroutine]:
         self.tokens, self.since = 0, time.monotonic()

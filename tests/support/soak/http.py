@@ -6,6 +6,7 @@ killed and restarted. Callers are cancelled at random, stop reading, and drop re
 
 import asyncio
 import random
+import threading
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack, ExitStack
@@ -57,6 +58,7 @@ class HttpTraffic:
 
     def __init__(self, pick: random.Random, findings: Findings, servers: ExitStack) -> None:
         self.pick, self.findings, self.servers, self.port = pick, findings, servers, free_port()
+        self.restarting, self.tasks = threading.Lock(), TASKS
         options = {
             "max_total": MAX_TOTAL,
             "respect_retry_after": True,
@@ -82,8 +84,14 @@ class HttpTraffic:
         return [each for adapter in self.adapters for each in adapter.group.values()]
 
     def restart_server(self) -> None:
+        with self.restarting:
+            self.servers.close()
+            self.servers.enter_context(http_server(self.port, MAX_TOTAL))
+
+    def stop_server_for_good(self) -> None:
+        """From any thread. A server that was still starting would be left running."""
+        self.restarting.acquire()
         self.servers.close()
-        self.servers.enter_context(http_server(self.port, MAX_TOTAL))
 
     def url(self, host: int, path: str = "/") -> str:
         return f"http://{address(host)}:{self.port}{path}"
@@ -150,9 +158,15 @@ class HttpTraffic:
         await asyncio.sleep((until - time.monotonic()) * self.pick.uniform(0.5, 0.9))
         await on_a_new_thread(self.restart_server)
 
+    def allow_for_a_slow_machine(self) -> None:
+        """There a turn of the event loop takes so long that every task's request times out."""
+        self.tasks //= 2
+        for client in self.async_clients:
+            client.timeout = 3 * client.timeout.read
+
     def work(self, until: float) -> Iterator[Coroutine]:
         yield self.crash_server(until)
-        yield from (self.task(until) for _ in range(TASKS))
+        yield from (self.task(until) for _ in range(self.tasks))
         yield from (on_a_new_thread(self.thread, until) for _ in range(THREADS))
 
     async def check_at_rest(self) -> None:

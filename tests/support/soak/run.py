@@ -80,6 +80,8 @@ class Soak:
             await asyncio.sleep(0.1)  # for the adjusters to start
             tasks = len(asyncio.all_tasks())
             while len(memory) < rounds + (SPARE_ROUNDS if self.untested() else 0):
+                for load in self.loads if len(memory) >= rounds else ():
+                    load.allow_for_a_slow_machine()
                 await self.round(seconds / rounds)
                 await self.check_at_rest(tasks, threads, sockets)
                 memory.append(sys.getallocatedblocks())
@@ -104,14 +106,14 @@ def open_sockets() -> int:
     return count
 
 
-def give_up(soak: Soak, loop: asyncio.AbstractEventLoop, servers: ExitStack) -> None:
+def give_up(soak: Soak, loop: asyncio.AbstractEventLoop) -> None:
     """Show who is stuck where, and exit without waiting for them."""
     try:
         print("the soak passed its deadline", *soak.findings.faults, sep="\n", file=sys.stderr)
         faulthandler.dump_traceback()
         for task in asyncio.all_tasks(loop):
             task.print_stack(file=sys.stderr)
-        servers.close()
+        soak.http.stop_server_for_good()
     finally:
         os._exit(1)
 
@@ -136,7 +138,7 @@ def soak(seconds: float, seed: int, deadline: float | None) -> Findings:
         run = Soak(seed, findings, servers)
         # A thread, since the hang may be the event loop's own.
         watchdog = threading.Timer(
-            deadline or 1.5 * seconds + 120, give_up, (run, runner.get_loop(), servers)
+            deadline or 1.5 * seconds + 120, give_up, (run, runner.get_loop())
         )
         watchdog.daemon = True
         watchdog.start()
