@@ -166,7 +166,7 @@ class Bulkhead(Maps):
                 them, or a mapping by unit. By default, nothing.
         """
         wait = self._max_wait if max_wait is ... else _checks.wait("max_wait", max_wait)
-        return Entry(self._runtime, self._runtime.ticket(wait, priority, kind, tenant, cost))
+        return Entry(self, self._runtime, self._runtime.ticket(wait, priority, kind, tenant, cost))
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         """Decorate a function or a generator function, plain or async: each call takes a slot.
@@ -174,7 +174,7 @@ class Bulkhead(Maps):
         A generator takes its slot when it is first advanced, and holds it until it ends.
         """
         return decorate(
-            function, lambda: Entry(self._runtime, Ticket(self._limiter, self._max_wait))
+            function, lambda: Entry(self, self._runtime, Ticket(self._limiter, self._max_wait))
         )
 
     # Readings.

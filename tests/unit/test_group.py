@@ -75,6 +75,15 @@ async def test_group_never_forgets_a_member_that_matters():
     assert group["referenced"] is referenced
 
 
+def test_group_keeps_a_member_whose_acquire_has_yet_to_be_entered():
+    group = BulkheadGroup(max_size=2)
+    entry = group.bulkhead("dep").acquire()
+    for number in range(10):
+        group.bulkhead(str(number))
+    with entry:
+        assert group.bulkhead("dep").in_flight == 1
+
+
 @on_virtual_time
 async def test_group_that_outgrew_its_size_while_busy_shrinks_back():
     async with BulkheadGroup(max_size=2) as group:

@@ -9,9 +9,10 @@ REUSED = "call acquire() anew for each `with` or `async with`"
 
 
 class Entry:
-    __slots__ = ("_runtime", "ticket")
+    __slots__ = ("_bulkhead", "_runtime", "ticket")
 
-    def __init__(self, runtime: Runtime, ticket: Ticket) -> None:
+    def __init__(self, bulkhead: object, runtime: Runtime, ticket: Ticket) -> None:
+        self._bulkhead = bulkhead  # so that its group does not forget it
         self._runtime, self.ticket = runtime, ticket
 
     async def __aenter__(self) -> Permit:
