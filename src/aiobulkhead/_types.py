@@ -64,7 +64,7 @@ class BulkheadFull(Exception):
         name: The bulkhead's name.
         limit: Its limit at the time.
         reason: What stood in the way.
-        retry_after: For a quota, the seconds before a retry could be admitted. Otherwise None.
+        retry_after: The seconds until a quota or a pause would admit a retry, or None if unknown.
     """
 
     def __init__(

@@ -136,6 +136,16 @@ async def test_blocking_client_will_not_wait_on_a_running_loop(lib):
     assert (bulkhead.in_flight, bulkhead.waiting) == (0, 0)
 
 
+async def test_blocking_borrower_will_not_wait_on_a_running_loop(lib):
+    inner = lib.MockTransport(lambda request: lib.Response(200, content=iter([b"ok"])))
+    client = lib.Client(transport=(transport := lib.Transport(inner, max_wait=0.1)))
+    with client.stream("GET", "http://a.test"):
+        transport.group["a.test"].pin(0)
+        with pytest.raises(RuntimeError, match="event loop"):
+            client.get("http://a.test")
+    assert transport.group["a.test"].in_flight == 0
+
+
 async def test_socket_options_reach_the_socket(lib, server):
     keep_alive = socket.SOL_SOCKET, socket.SO_KEEPALIVE
     transport = lib.Transport(socket_options=iter([(*keep_alive, 1)]), verify=False)

@@ -91,9 +91,8 @@ class OwnSlot(Slot):
         except BaseException as exc:
             refused = isinstance(exc, BulkheadFull)
             if limiter.enforce or not refused:
-                limiter.cancel(
-                    self.ticket, time.monotonic()
-                )  # nothing was sent, so nothing is paid
+                # Nothing was sent, so nothing is paid.
+                limiter.cancel(self.ticket, time.monotonic())
                 if refused:
                     raise limiter.refuse(Reason.MAX_TOTAL, time.monotonic()) from None
                 raise
@@ -150,6 +149,7 @@ class BorrowedSlot(Slot):
 
     def take_blocking(self) -> None:
         for seconds in self._waits():
+            self.runtime.check_may_block()
             time.sleep(seconds)
 
     def _waits(self) -> Iterator[float]:

@@ -121,11 +121,8 @@ class Runtime:
                 return
             self.reclaim()
             limiter.enqueue(ticket, waiter := waiter or ThreadWaiter(), now := time.monotonic())
-            if ticket.state in (WAITING, HANDED) and (running_loop() or trio_task()):
-                raise RuntimeError(
-                    f"bulkhead {limiter.name!r} would block this thread's event loop while it"
-                    " waits; use `async with`, or make the call in another thread"
-                )
+            if ticket.state in (WAITING, HANDED):
+                self.check_may_block()
             while ticket.state in (WAITING, HANDED):
                 seconds, is_last = _next_sleep(ticket, now, PATROL)
                 timed_out = waiter.sleep(seconds)
@@ -139,6 +136,13 @@ class Runtime:
             raise
         if ticket.state != RUNNING:
             _refuse(ticket)
+
+    def check_may_block(self) -> None:
+        if running_loop() or trio_task():
+            raise RuntimeError(
+                f"bulkhead {self.limiter.name!r} would block this thread's event loop while it"
+                " waits; use `async with`, or make the call in another thread"
+            )
 
     def release(self, ticket: Ticket, exc: BaseException | None = None) -> None:
         now = time.monotonic()
