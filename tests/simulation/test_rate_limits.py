@@ -7,6 +7,7 @@ from random import Random
 import httpx
 import pytest
 
+from aiobulkhead import Fixed
 from tests.support import quota_servers as servers
 from tests.support.quota_servers import (
     FAMILIES,
@@ -39,6 +40,38 @@ async def test_processes_on_one_key_converge(family):
     assert result.served == 1
     assert result.delay <= 1.15
     assert result.waste <= 0.05
+
+
+@on_virtual_time
+async def test_processes_do_not_dawdle_over_a_long_window():
+    result = await run_job(Provider(FixedWindow(200, 60), servers.ietf), 590, processes=3)
+    assert result.served == 1
+    assert result.delay <= 1.1
+
+
+@on_virtual_time
+async def test_calls_that_outlast_the_buckets_period_are_not_taken_for_cheap():
+    provider = Provider(TokenBucket(20_000, 5), servers.openai, lambda n: n, latency=10)
+    result = await run_job(provider, 400, prompt=1000, policy=Fixed(), initial_limit=100)
+    assert result.waste <= 0.01
+    assert result.delay <= 1.25
+
+
+@pytest.mark.parametrize("headers", [servers.ietf, servers.discord])
+@on_virtual_time
+async def test_window_that_is_stated_only_when_it_is_empty_is_used_in_full(headers):
+    provider = Provider(FixedWindow(100, 60), lambda q: {} if q.remaining else headers(q))
+    result = await run_job(provider, 350)
+    assert result.served == 1
+    assert result.delay <= 1.1
+    assert result.waste <= 0.05
+
+
+@on_virtual_time
+async def test_first_guess_at_a_silent_sites_rate_is_soon_corrected():
+    result = await run_job(Provider(TokenBucket(3, 1), servers.silent), 300)
+    assert result.delay <= 1.1
+    assert result.waste <= 0.15
 
 
 @on_virtual_time

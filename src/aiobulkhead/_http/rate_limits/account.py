@@ -81,6 +81,8 @@ class Account:
         for budget in presumed:
             if refused or budget not in self._budgets_of(route):
                 budget.refund(request)
+            elif all(budget is not each for each, _ in stated):
+                budget.passed(request)
         if not (refused or overload):
             self._pacer.accepted(request.sent, now)
         return refused and overload and self._explain(request, stated, asked, now)

@@ -89,7 +89,17 @@ class Bucket(Budget):
         self._surprise = max(self._surprise, expected - remaining - 1)  # 1 is lost to rounding
         if math.isnan(reading.reset):
             self._learn_leak(remaining - old.remaining, elapsed)
-        return min(self._limit, refilled) - remaining
+        return refilled - self._overflow(old, request) - remaining
+
+    def _overflow(self, old: Anchor, reader: Request) -> float:
+        """The refill between two readings that found the bucket full, by our own reckoning."""
+        spent = most = 0.0
+        for request in (*self._unseen, reader):
+            if old.sent < request.sent <= reader.sent:
+                level = old.remaining + (request.sent - old.sent) * self._rate - spent
+                most = max(most, level - self._limit)
+                spent += self._drain_of(request)
+        return most
 
     def _learn_rate(self, reading: Reading, latency: float) -> float:
         """Returns what remains, which for an overdrawn bucket is less than the 0 that it states."""

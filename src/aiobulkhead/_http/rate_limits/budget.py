@@ -82,6 +82,9 @@ class Budget(ABC):
         self._settle(self._learn(reading, request, expected, now), request)
         self._replay()
 
+    def passed(self, request: Request) -> None:  # noqa: B027
+        """`request` was accepted, and its response does not state this quota."""
+
     def explains(self, reading: Reading, request: Request) -> bool:
         """Whether so little was left that this is why `request` was refused."""
         cost = self._drain_of(request)

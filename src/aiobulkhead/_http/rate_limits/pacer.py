@@ -17,6 +17,9 @@ LONGEST_GAP = 60.0
 # The nth success in a row shortens the gap by n times this. More is refused more often; less is
 # slower to find that the site allows more.
 SPEEDUP = 0.0005
+# The first gap includes our own backing off, so each success also takes this part off it until the
+# site refuses again. With none, a small job at three requests a second takes a quarter longer.
+HASTE = 0.1
 
 
 class Pacer:
@@ -24,7 +27,7 @@ class Pacer:
         self.gap = 0.0  # seconds between requests, once the site's rate is known
         self._backoff = 0.0
         self._credit = 0  # requests that may skip the backoff
-        self._stalled = False
+        self._stalled = self._hasty = False
         self._refusals = 0  # in a row
         self._successes = 0  # since the last stall
         self._latency = 0.0
@@ -63,7 +66,7 @@ class Pacer:
         # As in TCP's slow start, each success lets two more go, until the backoff has melted away.
         if self.gap:
             self._credit = 0
-            self.gap *= 1 - min(0.5, SPEEDUP * self._successes)
+            self.gap *= 1 - min(0.5, SPEEDUP * self._successes + HASTE * self._hasty)
             if self.gap < self._latency / 2:  # a limit on concurrency can do the rest
                 self.gap = self._backoff = 0
         elif self._backoff >= FIRST_BACKOFF / 2:
@@ -75,8 +78,10 @@ class Pacer:
         cycle = at - self._recovered
         interval = cycle / max(1, self._successes)
         if self.gap:
-            self.gap = min(interval, 2 * self.gap, LONGEST_GAP)  # the cycle may hold idle time
+            # The cycle may hold idle time. After haste, only the stall shows how far it overshot.
+            most = at - self._last_success + self._latency if self._hasty else 2 * self.gap
+            self.gap, self._hasty = min(interval, most, LONGEST_GAP), False
         elif at - self._last_success > cycle / 2 and self._latency < interval < LONGEST_GAP:
-            self.gap = interval
+            self.gap, self._hasty = interval, True
         self._backoff /= 4 if self.gap else 1  # the next stall starts at half of where this ended
         self._stalled, self._recovered, self._successes = False, at, 0

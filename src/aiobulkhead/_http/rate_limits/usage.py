@@ -19,7 +19,7 @@ class Usage:
         self.price = 1.0  # what our own request costs
         self.drain = 1.0  # the same, with what others spend meanwhile: the price over our share
         self._least_price = least_price
-        self._spent = self._weight = 0.0
+        self._spent = self._weight = self._doubtful = 0.0
         self._steps: deque[float] = deque(maxlen=PRICE_STEPS)
 
     @property
@@ -38,8 +38,10 @@ class Usage:
         Spending `memory` fades what is known. `alone` means that the weight is one request's.
         """
         fading = math.exp(-max(spent, weight * self.price) / memory)
-        self._spent = self._spent * fading + spent
-        self._weight = self._weight * fading + weight
+        # What doubtful requests spent must not fade before their weight is in, or they look cheap.
+        early = min(max(0, self._spent - self._weight * self.drain), self._doubtful * self.drain)
+        self._spent = (self._spent - early) * fading + early + spent
+        self._weight, self._doubtful = self._weight * fading + weight, doubtful
         if alone and not doubtful and spent > 0:
             self._steps.append(spent / weight)
         if self._weight:  # move only as far as the evidence forces

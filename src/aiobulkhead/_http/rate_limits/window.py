@@ -11,9 +11,11 @@ from .usage import SHARED
 # Seconds over which what is left of a contested window is spread, so that each process sees what
 # the others take. With more, a job that would fit in a long window is slowed for nothing.
 CONTESTED_SPREAD = 8.0
+# Peers show in the next response, so among them this many round trips are enough, if that is less.
+PEER_SPREAD = 10
 # With fewer requests than this in a contested window, a process leaves the last few to its peers,
 # who will have taken them by the time that it arrives. With more, one refusal a window is cheaper.
-SMALL_SHARE = 50
+SMALL_SHARE = 20
 # A reset is stated in whole seconds. This many of a busy window's last requests are spread over one
 # second to show when that figure ticks, which saves most of a second in every window.
 TICK_PROBES = 4
@@ -26,9 +28,7 @@ class _Tally:
     ours: float = 0  # the weight of our accepted requests
     ran_out: bool = False
     shared: bool = False  # we spent only a part of what is gone
-    surprised: bool = (
-        False  # a request was refused that should have fitted, since it began to run out
-    )
+    surprised: bool = False  # one that should have fitted was refused, since it began to run out
 
     @property
     def contested(self) -> bool:
@@ -44,6 +44,13 @@ class Window(Budget):
         self._level, self._next_reset = self._limit, -math.inf
         self._stated_on_arrival = False  # a reset counts from the request, not from the response
         self._this, self._last = _Tally(), _Tally()
+        self._latency = 0.0
+
+    def passed(self, request: Request) -> None:
+        # It went first to see what has come back. With no figure, presume that all of it has.
+        if request.sent >= self._ends and self._this.contested:
+            self._this = _Tally()
+            self._replay()
 
     def _ready_at(self, cost: float, now: float) -> float:
         if now >= self._next_reset:
@@ -55,7 +62,8 @@ class Window(Budget):
             return self._next_reset
         left, calls = self._next_reset - now, self._level / drain
         if contested:
-            return self._last_sent + min(0.8 * left, CONTESTED_SPREAD) / (calls + 1)
+            spread = PEER_SPREAD * self._latency if self._usage.is_shared else CONTESTED_SPREAD
+            return self._last_sent + min(0.8 * left, CONTESTED_SPREAD, spread) / (calls + 1)
         probes = min(TICK_PROBES, self._limit / max(1, cost) // 10)
         if self._last.ran_out and probes and calls < probes + 1 and left > 2:
             return self._last_sent + 1 / (probes + 1)
@@ -70,7 +78,8 @@ class Window(Budget):
     def _take(self, amount: float, at: float) -> None:
         self._level = self._level_at(at) - amount
         if at >= self._next_reset:
-            self._next_reset = at + self._period
+            # The server's window opens when this request arrives, which is a little later.
+            self._next_reset = at + self._period + min(REORDERING, self._period / 20)
 
     def _rewind(self) -> None:
         self._level, self._next_reset = self._anchor.remaining, self._ends
@@ -85,6 +94,7 @@ class Window(Budget):
     def _learn(self, reading: Reading, request: Request, expected: float, now: float) -> float:
         old, remaining, reset = self._anchor, reading.remaining, reading.reset
         self._period = max(self._period, reset)
+        self._latency += (now - request.sent - self._latency) / 8
         earliest, ends = request.sent + reset - 1, now + reset
         if not reading.dated and earliest + 1 < self._ends < ends - 1:
             self._stated_on_arrival = True
