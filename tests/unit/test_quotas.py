@@ -104,6 +104,17 @@ async def test_large_cost_is_not_starved_by_small_ones(small):
     await end(task, busy)
 
 
+@pytest.mark.parametrize("label", ["tenant", "kind"])
+@on_virtual_time
+async def test_large_cost_is_not_starved_by_a_queue_of_those_who_hold_fewer_slots(label):
+    bulkhead = limited(TOKENS)
+    busy = [await hold(bulkhead.acquire(cost=25, **{label: "large"})) for _ in range(4)]
+    small = [bulkhead.acquire(cost=10, **{label: "small"}) for _ in range(50)]
+    *_, large = await starts(*small, bulkhead.acquire(cost=100, **{label: "large"}))
+    assert large == 11
+    await end(*busy)
+
+
 @on_virtual_time
 async def test_higher_priority_goes_before_one_who_waits_for_the_quota():
     bulkhead = limited(TOKENS)

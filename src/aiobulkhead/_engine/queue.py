@@ -46,7 +46,7 @@ class _Line(OrderedDict[Hashable, OrderedDict[Hashable, _Lane]]):
 
 
 class WaitQueue:
-    __slots__ = ("_lanes", "_lines", "_longest", "_sizes", "size")
+    __slots__ = ("_by_turn", "_lanes", "_lines", "_longest", "_sizes", "size")
 
     def __init__(self) -> None:
         self.size = 0
@@ -54,6 +54,8 @@ class WaitQueue:
         self._lanes: dict[Hashable, _Lane] = {}
         self._lines: dict[int, dict[Hashable, _Line]] = {}  # by priority, highest first
         self._longest: _Lane | None = None
+        # After a wait for a quota, lanes take turns: slots were not what was short.
+        self._by_turn = False
 
     def push(self, ticket: Ticket) -> None:
         if (lane := self._lanes.get(key := _lane_of(ticket))) is None:
@@ -72,6 +74,8 @@ class WaitQueue:
         del lane[ticket]
         self.size -= 1
         self._sizes[ticket.priority] -= 1
+        if served:
+            self._by_turn = line.front is ticket and self.size > 0
         if line.front is ticket:
             line.front = None
         if served and len(self._lanes) > 1:
@@ -95,7 +99,7 @@ class WaitQueue:
             if slots.kind_limits:
                 for line in list(lines.values()):
                     self._set_full_kinds_aside(line, slots)
-            heads = [_head(line, slots) for line in lines.values()]
+            heads = [self._head(line, slots) for line in lines.values()]
             if len(heads) > 1:
                 heads.sort(key=lambda head: self._rank(head, slots))
             yield from heads
@@ -127,16 +131,28 @@ class WaitQueue:
 
     def _set_full_kinds_aside(self, line: _Line, slots: Holdings) -> None:
         while line and line.key[0] is _ANY_KIND:
-            if not slots.kind_is_full((head := _head(line, slots)).kind):
+            if not slots.kind_is_full((head := self._head(line, slots)).kind):
                 return
             lane, line.front = self._lanes[_lane_of(head)], None
             self._leave(lane, head)
             self._join(lane, head, head.kind)
 
+    def _head(self, line: _Line, slots: Holdings) -> Ticket:
+        if line.front is not None:
+            return line.front
+        if self._by_turn:
+            lane = next(iter(next(iter(line.values())).values()))
+        else:
+            lanes = _fewest(line, slots.tenants, slots.in_flight)
+            lane = _fewest(lanes, slots.kinds, slots.in_flight)
+        return next(iter(lane))
+
     def _rank(self, head: Ticket, slots: Holdings) -> tuple[int, ...]:
         lane = self._lanes[_lane_of(head)]
         if lane.line.front is head:
             return -1, lane.turn
+        if self._by_turn:
+            return 0, lane.turn
         by_tenant = slots.tenants.held(head.tenant, slots.in_flight)
         return by_tenant, slots.kinds.held(head.kind, slots.in_flight), lane.turn
 
@@ -161,13 +177,6 @@ class WaitQueue:
 
 def _lane_of(ticket: Ticket) -> Hashable:
     return ticket.priority, ticket.tenant, ticket.kind, ticket.constraint
-
-
-def _head(line: _Line, slots: Holdings) -> Ticket:
-    if line.front is not None:
-        return line.front
-    lanes = _fewest(line, slots.tenants, slots.in_flight)
-    return next(iter(_fewest(lanes, slots.kinds, slots.in_flight)))
 
 
 def _newest(lane: _Lane) -> Ticket | None:
