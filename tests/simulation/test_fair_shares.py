@@ -14,7 +14,7 @@ from tests.support.virtual_time import on_virtual_time
 LIMIT, HOLD, SECONDS = 40, 1.0, 60
 
 
-async def offer(loads, label, max_wait):
+async def offer(loads, label, max_wait, alike=False):
     """Each holder asks for its load times the capacity. The calls served, and the slots held."""
     bulkhead, rng = fixed(LIMIT, max_wait=max_wait), random.Random(0)
     asked, served, held, end = Counter(), Counter(), Counter(), time.monotonic() + SECONDS
@@ -23,7 +23,7 @@ async def offer(loads, label, max_wait):
         asked[name] += 1
         try:
             async with bulkhead.acquire(**{label: name}):
-                seconds = rng.expovariate(1 / HOLD)
+                seconds = HOLD if alike else rng.expovariate(1 / HOLD)
                 served[name] += 1
                 held[name] += max(0, min(seconds, end - time.monotonic())) / SECONDS
                 await asyncio.sleep(seconds)
@@ -46,6 +46,15 @@ async def test_quiet_ones_are_served_beside_a_flood_and_the_slots_stay_busy(quie
     loads = {f"quiet {number}": 0.2 / quiet for number in range(quiet)}
     asked, served, held = await offer({"flood": 5, **loads}, label, max_wait)
     assert sum(served[name] for name in loads) >= 0.98 * sum(asked[name] for name in loads)
+    assert held.total() >= 0.88 * LIMIT
+
+
+@on_virtual_time
+async def test_quiet_ones_are_served_though_calls_of_one_length_end_in_waves():
+    loads = {f"quiet {number}": 0.05 for number in range(4)}
+    asked, served, held = await offer({"flood": 5, **loads}, "tenant", 0, alike=True)
+    # The flood's first wave takes every slot before any is kept, which costs 1.5% of this run.
+    assert sum(served[name] for name in loads) >= 0.97 * sum(asked[name] for name in loads)
     assert held.total() >= 0.88 * LIMIT
 
 

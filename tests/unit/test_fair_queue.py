@@ -102,7 +102,7 @@ async def test_slots_are_kept_free_only_from_a_light_ones_refusal_until_it_goes_
 
     assert await served_of(bulkhead, 2, **quiet) == 2
     assert await contest() == [40, 0]
-    assert await contest() == [37, 2]
+    assert await contest() == [36, 2]
     assert await served_of(bulkhead, 99, priority=Priority.HIGH, max_wait=1e-6, **flood) == 40
     await asyncio.sleep(6)
     assert await served_of(bulkhead, 99, **flood) == 40

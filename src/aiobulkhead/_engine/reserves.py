@@ -107,6 +107,8 @@ class FairShare(Constraint):
         self._slots, self.holders, self._holder_of = slots, holders, holder_of
         self._heaviest = holders.most(slots.in_flight)
         self._light_share = MOST_RESERVED
+        # Light calls lately refused. Calls of one length end in waves, which chance does not cover.
+        self._missed = 0.0
         self._priority = 0  # of the light calls: a higher one owes them nothing
         self._until = -math.inf
 
@@ -116,11 +118,12 @@ class FairShare(Constraint):
         if not 0 < free <= most or ticket.priority > self._priority or now >= self._until:
             return 0.0
         self._heaviest = self.holders.most(slots.in_flight)
-        kept = min(most, _needed(self._light_share, FAIR_MISS_RATE))
-        return self._until - now if free <= round(kept * self._weight(ticket) ** 2) else 0.0
+        kept = min(most, _needed(self._light_share, FAIR_MISS_RATE) + self._missed)
+        return self._until - now if free <= round(kept * self._weight(ticket) ** 3) else 0.0
 
     def admitted(self, ticket: Ticket, now: float) -> None:
         self._light_share += (self.serves(ticket, now) - self._light_share) / SHARE_MEMORY
+        self._missed -= self._missed / SHARE_MEMORY
 
     def serves(self, ticket: Ticket, now: float) -> bool:
         """Whether the call is one of those for which slots are kept. If so, they go on being."""
@@ -131,7 +134,8 @@ class FairShare(Constraint):
 
     def blocked(self, ticket: Ticket, now: float) -> None:
         self._heaviest = self.holders.most(self._slots.in_flight)
-        self.serves(ticket, now)
+        if self.serves(ticket, now) and cannot_wait(ticket, self._slots):
+            self._missed = min(self._missed + 1, _most(self._slots.capacity(now)))
 
     def expired(self, now: float) -> bool:
         return now >= self._until
