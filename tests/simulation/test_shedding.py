@@ -6,6 +6,7 @@ import time
 import pytest
 
 from aiobulkhead import Bulkhead, Decision, Priority, Reason
+from aiobulkhead._bulkhead import runtime_of
 from tests.support import shedding
 from tests.support.core_helpers import Spy, assert_whole, attempt, call, end, fixed, hold
 from tests.support.virtual_time import on_virtual_time
@@ -53,6 +54,16 @@ async def test_headroom_is_kept_only_while_a_higher_priority_is_in_use():
     assert bulkhead.stats().rejected_by_reason[Reason.RESERVED] == 22
     await asyncio.sleep(6)
     assert await fill(bulkhead, LOW) == 10
+
+
+@on_virtual_time
+async def test_one_call_at_a_high_priority_leaves_later_calls_nothing_to_check():
+    limiter = runtime_of(bulkhead := fixed(10)).limiter
+    await call(bulkhead.acquire(priority=HIGH))
+    assert limiter.constraints
+    for _ in range(7):
+        await call(bulkhead, 1)
+    assert not limiter.constraints
 
 
 @on_virtual_time
