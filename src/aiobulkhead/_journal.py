@@ -44,7 +44,7 @@ class Journal:
         self._warned_at = self._refused_at = self._failed_at = self._quota_at = -math.inf
         self._quota_wait = 0.0
         self._advice = ""  # as first given in this episode, until it has had a second look
-        self._history = b""  # packed: as objects it would be most of an idle bulkhead's memory
+        self._history = b""  # packed by column: as objects it is most of an idle bulkhead's memory
         self.outbox: list[Callable[[], object]] = []
         self.refusals: dict[Reason, int] = {}
         self.episode = 0
@@ -55,7 +55,7 @@ class Journal:
 
     def adjusted(self, change: Adjustment, routine: bool) -> None:
         rows = [*self._rows()[1 - HISTORY :], astuple(change)]
-        self._history = zlib.compress(pickle.dumps(rows), 1)
+        self._history = zlib.compress(pickle.dumps(list(zip(*rows, strict=True))))
         self._write(
             logging.DEBUG if routine else logging.INFO,
             "bulkhead %r: limit %d -> %d: %s (in flight %d, p95 %.1f ms, errors %.0f%%)",
@@ -108,7 +108,8 @@ class Journal:
         self._write(logging.WARNING, message, limit, reason, advice)
 
     def _rows(self) -> list[tuple[Any, ...]]:
-        return pickle.loads(zlib.decompress(self._history)) if self._history else []
+        columns = pickle.loads(zlib.decompress(self._history)) if self._history else ()
+        return list(zip(*columns, strict=True))
 
     def _write(self, level: int, message: str, *args: object, **options: Any) -> None:
         if not self._quiet:

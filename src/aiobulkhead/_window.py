@@ -14,21 +14,21 @@ def quantile(ordered: Sequence[float], q: float) -> float:
 
 
 class Window:
-    __slots__ = ("_failed", "_latencies", "_recorded", "_size")
+    """A call is one number, negative if it failed, so a reader never sees half of one."""
 
-    def __init__(self, size: int) -> None:
+    __slots__ = ("_calls", "_recorded", "_size")
+
+    def __init__(self, size: int, compact: bool = False) -> None:
+        """A `compact` one takes half the memory, and keeps seven digits."""
         self._size = size
-        self._latencies = array("d", bytes(8 * size))
-        self._failed = bytearray(size)
+        self._calls = array("f" if compact else "d", [0.0]) * size
         self._recorded = 0
 
     def __len__(self) -> int:
         return min(self._recorded, self._size)
 
     def record(self, latency: float, failed: bool) -> None:
-        index = self._recorded % self._size
-        self._latencies[index] = latency
-        self._failed[index] = failed
+        self._calls[self._recorded % self._size] = -float(latency) if failed else latency
         self._recorded += 1
 
     def clear(self) -> None:
@@ -36,14 +36,19 @@ class Window:
 
     def latencies(self) -> list[float]:
         """Quickest first."""
-        return sorted(self._latencies[: len(self)])
+        return sorted(map(abs, self._calls[: len(self)]))
+
+    def figures(self, *qs: float) -> list[float]:
+        """Quantiles to show to people, without the digits that a compact window makes up."""
+        latencies = self.latencies()
+        return [float(f"{quantile(latencies, q):.7g}") for q in qs]
 
     def successes(self) -> list[float]:
         """The latencies of the calls that did not fail, quickest first."""
-        calls = zip(self._latencies[: len(self)], self._failed, strict=False)
-        return sorted(latency for latency, failed in calls if not failed)
+        # By sign, since a call can fail in no time and -0.0 is not below 0.
+        return sorted([call for call in self._calls[: len(self)] if math.copysign(1, call) > 0])
 
     @property
     def error_rate(self) -> float:
         count = len(self)
-        return sum(self._failed[:count]) / count if count else 0.0
+        return (count - len(self.successes())) / count if count else 0.0

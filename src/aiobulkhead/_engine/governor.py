@@ -59,7 +59,7 @@ class Governor:
         if isinstance(policy, type) or not callable(getattr(policy, "start", None)):
             raise TypeError(f"policy must be a policy object such as AIMD(), not {policy!r}")
         self.log, self.clock = log, clock
-        self.slots, self.window = Semaphore(), Window(WINDOW)
+        self.slots, self.window = Semaphore(), Window(WINDOW, compact=True)
         self.controller = policy.start()
         self._detailed = (
             self.controller if isinstance(self.controller, DetailedController) else None
@@ -124,7 +124,7 @@ class Governor:
                     self._cut_at = now
                 self._apply(decision.reason, decision.routine)
             if self._detailed is not None:
-                slots.kind_limits = dict(self._detailed.kind_limits)
+                slots.kind_limits = self._detailed.kind_limits
             self.due = now + min(LONGEST_INTERVAL, self.controller.interval)
         except Exception:
             self.log.policy_failed(now)
@@ -186,7 +186,7 @@ class Governor:
         old, new = self.slots.size, self._unpinned if self.pinned is None else self.pinned
         if new != old:
             self.slots.size, window = new, self.window
-            figures = len(window), quantile(window.latencies(), 0.95), window.error_rate
+            figures = len(window), window.figures(0.95)[0], window.error_rate
             change = Adjustment(
                 old, new, reason, self.clock.time(), len(self.slots.running), *figures
             )

@@ -7,7 +7,6 @@ from threading import RLock
 from typing import TypeVarTuple
 
 from .._types import BulkheadFull, Outcome, Reason, Stats
-from .._window import quantile
 from .admission import Admission
 from .constraint import Constraint
 from .events import Observer
@@ -273,16 +272,17 @@ class Limiter:
     def stats(self) -> Stats:
         now, wall = self.clock.monotonic(), self.clock.time()
         slots, window = self._slots, self._governor.window
-        latencies, refusals = window.latencies(), self._governor.log.refusals.copy()
+        refusals = self._governor.log.refusals.copy()
+        p50, p95, p99 = window.figures(0.5, 0.95, 0.99)
         stats = Stats(
             name=self.name,
             limit=self.limit,
             in_flight=self.in_flight,
             waiting=self.waiting,
-            samples=len(latencies),
-            p50=quantile(latencies, 0.5),
-            p95=quantile(latencies, 0.95),
-            p99=quantile(latencies, 0.99),
+            samples=len(window),
+            p50=p50,
+            p95=p95,
+            p99=p99,
             error_rate=window.error_rate,
             admitted=slots.admitted,
             rejected=sum(refusals.values()),
