@@ -33,6 +33,10 @@ class Kinds:
         laws = ((kind, lane.law) for kind, lane in self.lanes.items())
         return {kind: round(law.target) for kind, law in laws if law.limiting}
 
+    def busy(self, now: float) -> list[Lane]:
+        """The kinds that had calls in the look at `now`."""
+        return [lane for lane in self.lanes.values() if lane.load.now == now]
+
     def look(self, load: Load, ended: list[Timed], running: list[Timed], whole: Law) -> bool:
         """Let each kind's law look, and probe if it is alone. Returns whether `whole` should."""
         calls: defaultdict[str | None, tuple[list[Timed], list[Timed]]]
@@ -44,26 +48,29 @@ class Kinds:
             if lane := self.lanes.get(kind) or self._admit(kind, len(done), len(open_), load):
                 law, blocked = lane.law, self.blocked[kind]
                 limit = round(law.target) if law.limiting else load.limit
-                waiting = (
-                    load.waiting if max(load.peak / load.limit, len(open_) / limit) >= 1 else 0
+                full = load.peak >= load.limit or len(open_) >= limit
+                lane.load = replace(
+                    load,
+                    limit=limit,
+                    min_limit=1,
+                    in_flight=len(open_),
+                    peak=limit if blocked else len(open_),
+                    waiting=load.waiting if full else 0,
+                    blocked=blocked,
                 )
-                peak = limit if blocked else len(open_)
-                lane.load = replace(load, limit=limit, min_limit=1, in_flight=len(open_))
-                lane.load.peak, lane.load.blocked, lane.load.waiting = peak, blocked, waiting
                 lane.recent = (lane.recent + done)[-COHORT:]
                 law.looks_out = len(self.lanes) > 1
                 law.look(lane.load, done, open_)
         whole.looks_out = len(self.lanes) < 2
         self.blocked.clear()
-        busy = [lane for lane in self.lanes.values() if lane.load.now == load.now]
-        suspects = [lane for lane in busy if lane.law.rise]
-        if any(self._is_shared(law, busy) for law in (whole, *(lane.law for lane in suspects))):
+        suspects = [each for each in self.busy(load.now) if each.law.rise]
+        if any(self._is_shared(law, load.now) for law in (whole, *(each.law for each in suspects))):
             return whole.state == "open"
         for lane in suspects:
             lane.law.probe(lane.load)
         return False
 
-    def _is_shared(self, suspect: Law, busy: list[Lane]) -> bool:
+    def _is_shared(self, suspect: Law, now: float) -> bool:
         """Whether no kind is spared the wait, and those that show it hold most of the slots."""
         if not suspect.rise:
             return False
@@ -76,7 +83,7 @@ class Kinds:
                 if shift.most < wait / 2:
                     return False
                 waits = shift.least > 0
-            if lane.load.now == busy[0].load.now if busy else False:
+            if lane.load.now == now:
                 votes += lane.load.in_flight if waits else -lane.load.in_flight
         return votes >= 0
 

@@ -8,32 +8,34 @@ from __future__ import annotations
 
 from .timing import MEMORY, Cohort
 
-# A rung is higher than the last by the tolerance and this much, in hold times. Less takes uneven
-# requests for a queue; more lets a queue grow longer first.
-STEP = 0.05
-# Hold times after which a rung has levelled off. Fewer overlooks a mild overload; more takes a slow
+STEP = 0.05  # a rung is this many holds, plus the tolerance, above the last
+CLEAR = 1.5  # standard errors by which it must clear that; more is late to see a queue
+# Holds after which a rung has levelled off. Fewer overlooks a mild overload; more takes a slow
 # drift for one.
 LEVELLED = 8
-Z = 1.5
 MOST_RUNGS = 6  # so many call for an experiment, however slowly they were climbed
 
 
 class Ladder:
-    __slots__ = ("rungs", "step")
+    __slots__ = ("_fresh", "_step", "rungs")
 
     def __init__(self, baseline: Cohort, tolerance: float) -> None:
-        self.rungs, self.step = [baseline], STEP + tolerance
+        self.rungs, self._step, self._fresh = [baseline], STEP + tolerance, False
 
     def note(self, cohort: Cohort, hold: float) -> None:
-        rungs = self.rungs
-        while rungs[1:] and cohort.over(rungs[-2]).seconds < self.step * rungs[-2].hold / 2:
+        rungs, fresh, self._fresh = self.rungs, self._fresh, False
+        while rungs[1:] and cohort.over(rungs[-2]).seconds < self._step * rungs[-2].hold / 2:
             rungs.pop()
+            fresh = False
         top = rungs[-1]
-        shift = cohort.over(top)
-        if shift.seconds - Z * shift.error > self.step * top.hold:
-            # Its first calls may be from before a step, whose rest would pass for a second rung.
-            later = cohort.latencies[len(cohort.latencies) // 2 :]
-            rungs.append(Cohort(later, max(cohort.hold, top.hold + shift.seconds), cohort.first))
+        shift, clears = cohort.over(top), self._clears(cohort)
+        if fresh or clears:
+            cohort.hold = max(cohort.hold, top.hold + shift.seconds)
+        if fresh:  # it may straddle a step, whose rest would pass for a second rung
+            rungs[-1] = cohort
+        elif clears:
+            rungs.append(cohort)
+            self._fresh = len(rungs) == 2
         elif shift.most < 0:
             top.latencies, top.hold = cohort.latencies, max(cohort.hold, hold)
         elif shift.least <= 0:
@@ -44,11 +46,12 @@ class Ladder:
     def climb(self, pending: Cohort | None, eager: bool) -> tuple[Cohort, Cohort] | None:
         """A rise that looks like a queue, and where it has got to. If `eager`, any rise does."""
         rungs = self.rungs
-        if (
-            pending
-            and (s := pending.over(rungs[-1])).seconds - Z * s.error > self.step * rungs[-1].hold
-        ):
+        if pending and not self._fresh and self._clears(pending):
             rungs = [*rungs, pending]
         if rungs[2:] and rungs[-1].first - rungs[-2].first < LEVELLED * rungs[-2].hold:
             return rungs[-2], rungs[-1]
         return (rungs[1], rungs[-1]) if len(rungs) > (1 if eager else MOST_RUNGS) else None
+
+    def _clears(self, cohort: Cohort) -> bool:
+        shift = cohort.over(self.rungs[-1])
+        return shift.seconds - CLEAR * shift.error > self._step * self.rungs[-1].hold

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import ClassVar
 
 from ..protocol import Load
 from .ladder import Ladder
@@ -20,59 +21,59 @@ TRANSITIONS = {
     ("steady", "dip due"): "dipping",
     ("steady", "unused"): "open",
     ("dipping", "timed"): "steady",
+    ("dipping", "no queue"): "open",
     ("dipping", "overridden"): "steady",
 }
 
+# Times are in holds: the mean time for which a call holds its slot.
 HEADROOM, SPARE = 2.5, 4  # an open limit is this many times the peak, and this many more
-GROWTH = 1.5  # slots that each call with no wait adds, while callers wait for them
+GROWTH = 1.5  # slots that each call with no wait adds; more overshoots a job's knee
+YOUTH = 10  # holds for which one steep rise is enough, since the first calls may have queued too
 DEEPEST = 0.3  # the least part of the calls in flight that a probe begins with
 BELOW = 0.8  # the part of the knee that an experiment aims for
-# Calls still queued if halving the limit took this many hold times off their latency. Less goes
-# needlessly deep; more stops above the knee.
+# Calls queued if halving the limit took this many holds off their latency. Less goes needlessly
+# deep; more stops above the knee.
 QUEUED = 0.45
-FUTILE = 0.08  # a smaller change than this, in hold times, is none
-# The wait aimed at, in tolerances, is FLAT + SMALL / sqrt(limit + SPARE). A small limit needs more,
-# to keep the dependency busy. That is also all that evens out a fleet.
-FLAT, SMALL = 0.15, 3.0
-GAIN = 0.3  # the part of the error that one cohort corrects
-FLOOR = 0.7  # the least part of the limit that is left before a dip has confirmed the baseline
-HASTE = 1.6  # each cohort in a row with no wait multiplies the next step up by this
-UNUSED = 100  # hold times for which a limit is not reached before it opens
-RESP = 0.25
-DQ = 0.4
-DIFF = 0.03
-IN_USE = 1.5
-BURNT = 1
-WAITED = 8
-
-
-@dataclass(slots=True)
-class Experiment:
-    """A spell at a lower limit."""
-
-    start: int  # calls in flight before it, and at the last two levels
-    above: int
-    level: int
-    since: float  # calls that began after this are timed
-    until: float = math.inf
-    restore: float = 0.0
-    top: Cohort | None = None  # the calls from before it, and from the level above
-    before: Cohort | None = None
+FUTILE = 0.08  # a smaller change than this, in holds, is none
+# The wait aimed at, in tolerances, is FLAT + STEEP / (limit + SPARE). A small limit needs more to
+# keep the dependency busy, and that also evens out a fleet.
+FLAT, STEEP = 0.2, 7.5
+GAIN = 0.4  # the part of the error that one cohort corrects
+DRIFT = 0.7  # how far the limit may fall between dips; further, and a stale baseline starves it
+CALM = 0.4  # a wait under this part of the one aimed at is none
+HASTE = 1.6  # each calm cohort in a row, after three, multiplies the next step up by this
+DOUBT = 0.3  # a baseline that rises by more holds needs a second dip: others may not have dipped
+UNUSED = 100  # holds for which a limit is not reached before it opens
 
 
 class Law:
+    """Each state has a method, which returns an event of `TRANSITIONS` or None."""
+
+    __slots__ = (
+        "_anchor", "_blocked_at", "_born", "_calm", "_doubted", "_good", "_last", "_levels",
+        "_lookout", "_peak", "_proven", "_restore", "_since", "_slots", "_times", "_tolerance",
+        "_trust", "_until", "_wall", "ladder", "looks_out", "reason", "rise", "routine", "state",
+        "tape", "target",
+    )  # fmt: skip
+
     ladder: Ladder  # from the end of warming up
     _last: Cohort  # the latest cohort
-    _trial: Experiment
 
     def __init__(self, tolerance: float) -> None:
         self.state, self.tape, self._tolerance = "warming up", Tape(), tolerance
         self.target, self.reason, self.routine = 0.0, "", True
         self.rise: Cohort | None = None  # set while it would like to probe
-        self._lookout, self.looks_out = Lookout(), True
-        self._slots = self._anchor = 0.0  # the target less parked calls: now, and after a dip
-        self._wall, self._blocked_at = math.inf, -math.inf
-        self._excess, self._calm, self._trust, self._peak, self._disputed = 0.0, 0, 0, 0, False
+        self.looks_out = True
+        self._lookout: Lookout | None = None
+        # The target less parked calls: now, after the last dip, and when a dip last agreed.
+        self._slots = self._anchor = self._good = 0.0
+        self._wall, self._blocked_at, self._peak = math.inf, -math.inf, 0.0
+        self._calm = self._trust = 0  # cohorts in a row with no wait, and dips that agreed
+        self._proven = self._doubted = False  # latency has followed the limit; see DOUBT
+        # An experiment: the calls in flight before and at each level, and how long those took.
+        self._levels: tuple[int, ...] = ()
+        self._times: tuple[Cohort, ...] = ()
+        self._born = self._since = self._until = self._restore = 0.0
 
     @property
     def limiting(self) -> bool:
@@ -84,22 +85,20 @@ class Law:
 
     def look(self, load: Load, ended: list[Timed], running: list[Timed]) -> None:
         self.tape.read(ended, running)
-        self.rise, self._peak = None, max(self._peak, load.peak - self.tape.parked)
+        self.rise, self._peak = None, max(0.9 * self._peak, load.peak - self.tape.parked, 1)
         if load.blocked or load.waiting:
             self._blocked_at = load.now
-        if load.waiting:
-            self._waited_at = load.now
-        if event := _STEPS[self.state](self, load):
+        if event := self._STEPS[self.state](self, load):
             self.state = TRANSITIONS[self.state, event]
         self._wall = load.wall
         self.tape.rest()
 
     def override(self, load: Load) -> None:
         """Take the limit as given, and drop whatever experiment it has spoilt."""
-        self._aim(load.limit, "going on from the limit that was set")
         self.state = TRANSITIONS.get((self.state, "overridden"), self.state)
         if self.limiting:
-            self._settle(load, load.limit - self.tape.parked, self.reason)
+            self._settle(load, load.limit - self.tape.parked, "")
+        self._aim(load.limit, "going on from the limit that was set")
 
     def make_room(self, peak: int, most: float) -> None:
         if (room := min(most, HEADROOM * peak + SPARE)) > self.target:
@@ -107,191 +106,177 @@ class Law:
 
     def probe(self, load: Load) -> None:
         self.state = TRANSITIONS[self.state, "queue"]
-        busy = max(1, load.in_flight - self.tape.parked)
-        self._trial = Experiment(busy, busy, busy, load.now, load.now, self.target)
+        self._levels, self._times = (max(1, load.in_flight - self.tape.parked),), ()
+        self._until, self._restore = load.now, self.target
         ratio = 1 + max(0.0, self._last.over(self.baseline).seconds) / self.baseline.hold
         part = max(DEEPEST, min(0.5, BELOW / ratio))
         self._lower(load, part, f"latency is {ratio:.2f}x normal: trying a lower limit")
 
-    def _aim(self, target: float, reason: str, routine: bool = True) -> None:
-        self.target, self.reason, self.routine = target, reason, routine
-
-    def _allowance(self, slots: float) -> float:
-        return self._tolerance * (FLAT + SMALL / math.sqrt(slots + SPARE))
-
-    def _lower(self, load: Load, part: float, reason: str) -> None:
-        trial, self._peak = self._trial, 0
-        trial.above, trial.level = trial.level, max(load.min_limit, int(trial.level * part + 0.4))
-        trial.since = max(trial.since, load.now)
-        self._aim(trial.level + self.tape.parked, reason, routine=self.state != "probing")
-
-    def _settle(self, load: Load, slots: float, reason: str) -> None:
-        self._anchor = self._slots = max(1.0, slots)
-        self._trust = self._calm = 0
-        self._used = round(self._slots)
-        self.tape.cursor = self._blocked_at = load.now
-        self._aim(self._slots + self.tape.parked, reason, routine=False)
-
     def _warm_up(self, load: Load) -> str | None:
-        if not ((cohort := self.tape.next()) and cohort.settled):
+        if not ((cohort := self.tape.next(COHORT)) and cohort.settled):
             return None
         self.tape.take(cohort)
         cohort.hold = max(cohort.hold, self.tape.hold)
-        self.ladder, self._last = Ladder(cohort, self._tolerance), cohort
-        if max(cohort.latencies) < 3 * min(cohort.latencies):
-            self.make_room(load.peak, self.target + GROWTH * len(cohort.latencies))
+        self.ladder, self._last, self._born = Ladder(cohort, self._tolerance), cohort, cohort.first
         return "timed"
 
     def _watch(self, load: Load) -> str | None:
         tape, ladder = self.tape, self.ladder
-        while (cohort := tape.next()) and cohort.settled:
+        lookout = self._lookout = self._lookout or Lookout()
+        while (cohort := tape.next(COHORT)) and cohort.settled:
             tape.take(cohort)
             ladder.note(cohort, tape.hold)
+            self._last = cohort
             if len(ladder.rungs) == 1:
                 self.make_room(load.peak, self.target + GROWTH * len(cohort.latencies))
-            if self.looks_out and (dip := self._lookout.sees_dip(cohort, load, tape.hold)):
-                ladder.rungs, self._last = [dip], cohort
-                self._settle(load, load.peak - tape.parked, "other processes dip: joining them")
+            if self.looks_out and (dip := lookout.sees_dip(cohort, load, tape.hold)):
+                ladder.rungs, self._restore, self._proven = [dip], self.target, False
+                self._settle(load, self._peak, "other processes are dipping: joining them")
                 return "others dip"
-        busy = load.in_flight - tape.parked
-        # An experiment costs little if callers wait, or if calls have queued at this level before.
-        eager = load.now - self._waited_at < WAITED * tape.hold or (
-            BURNT and busy > self._slots > 0
-        )
-        if busy > load.min_limit and (climb := ladder.climb(cohort, eager)):
+        hold = self.baseline.hold
+        young = load.now < self._born + YOUTH * hold
+        steep = young and (cohort or self._last).over(self.baseline).least > hold / 2
+        # An experiment costs little if callers wait.
+        climb = ladder.climb(cohort, eager=load.waiting > 0 or steep)
+        if climb and load.in_flight - tape.parked > load.min_limit:
             self.rise, self._last = climb
         return None
 
     def _probe(self, load: Load) -> str | None:
-        tape, trial = self.tape, self._trial
+        tape, times, (above, level) = self.tape, self._times, self._levels[-2:]
         if load.limit > self.target:  # max_step has yet to let it down
-            trial.since = load.now
-        if not (trial.top and trial.before):
-            top = tape.until(trial.until, COHORT)
-            if top and not top.settled:
+            self._since = load.now
+        if not times:
+            if (top := tape.until(self._until, COHORT)) and not top.settled:
                 return None
-            trial.top = trial.before = top or self._last
-        tape.cursor, before = trial.since, trial.before
-        low = tape.next(trial.level / 2)
-        if low is None and load.now > trial.since + 4 * before.hold:
-            low = tape.until(load.now - before.hold)
-        if not (low and low.settled):
+            times = self._times = (top or self._last,)
+        tape.cursor = self._since
+        if not ((low := tape.next(max(COHORT, level / 2))) and low.settled):
             return None
         tape.take(low)
-        fall, total, self._last = (
-            before.over(low, low.softness),
-            trial.top.over(low, low.softness),
-            low,
-        )
-        trial.level = max(1, min(trial.level, self._peak))
-        if fall.seconds - fall.error > QUEUED * low.hold and trial.level > load.min_limit:
-            trial.before = low
+        fall, total = (each.over(low, low.softness) for each in (times[-1], times[0]))
+        if fall.seconds - fall.error > QUEUED * low.hold and level > load.min_limit:
+            self._times += (low,)
             self._lower(load, 0.5, "calls still queue: trying a lower limit")
             return None
-        if total.seconds - total.error < FUTILE * low.hold:
-            self.ladder.rungs, self._slots = [low], 0.0
-            self.ladder.step *= 2
-            self._aim(trial.restore, "latency did not fall, so load is not its cause", False)
-            return "no queue"
-        knee, baseline = trial.level, self.baseline
+        self._proven = total.seconds - total.error > FUTILE * low.hold
+        # Latency that rose all the same is other processes' doing, and they will probe too.
+        if not (self._proven or total.most < 0 or load.waiting):
+            return self._open(low)
+        start, knee, baseline = self._levels[0], float(level), self.baseline
         # If latency is still high and never fell by much, the rest may be other processes' queue.
-        if before is not trial.top or low.over(baseline).least <= 0:
-            above, start = (max(0.0, each.seconds) / low.hold + 1 for each in (fall, total))
-            knee, baseline = (
-                max(knee, trial.above / above, min(2 * trial.above, trial.start / start)),
-                low,
-            )
-        self.ladder = Ladder(baseline, self._tolerance)
-        tape.hold, tape.count = low.hold, len(low.latencies)
-        reason = f"calls take {(low.hold - RESOLUTION) * 1000:,.4g} ms unloaded, and queue beyond about {knee:.0f}"
-        self._settle(load, min(trial.start, knee * (1 + self._allowance(knee))), reason)
+        if times[1:] or low.over(baseline).least <= 0:
+            knee, baseline = start / _ratio(total.seconds, low), low
+            if self._blocked_at > low.first:
+                knee = max(level, min(knee, 2 * above), above / _ratio(fall.seconds, low))
+        self.ladder, self._last = Ladder(baseline, self._tolerance), low
+        tape.hold, tape.count, took = low.hold, len(low.latencies), (low.hold - RESOLUTION) * 1000
+        reason = f"calls take {took:,.4g} ms unloaded, and queue beyond about {knee:.0f}"
+        self._settle(load, min(start, knee * (1 + self._allowance(knee))), reason)
         return "knee"
 
     def _hold(self, load: Load) -> str | None:
-        tape = self.tape
-        while (cohort := tape.next(self._slots, self.baseline.softness)) and cohort.settled:
+        tape, softness = self.tape, self.baseline.softness
+        while (cohort := tape.next(max(COHORT, self._slots), softness)) and cohort.settled:
             tape.take(cohort)
             self._steer(load, cohort)
         unused = (load.now - self._blocked_at) / tape.hold
-        if self._calm and unused > COHORT / self._slots + DIP_HOLDS:
+        if unused > COHORT / self._slots + DIP_HOLDS:
             return "unused" if unused > UNUSED else None
         late = load.wall % period(tape.hold, self._trust)
         if load.wall - late <= self._wall or late > tape.hold + SKEW:
             return None
-        busy, since = (
-            round(min(self._slots, load.limit - tape.parked, self._used)),
-            load.now - late + SKEW,
-        )
-        self._trial = Experiment(busy, busy, max(1, busy), since, since + DIP_HOLDS * tape.hold)
-        part = BELOW / (1 + max(self._excess, self._allowance(self._slots))) if self._trust else 0
-        self._lower(load, max(0.5, part), "dipping, to measure unloaded latency")
+        self._levels = (round(max(1, min(self._slots, self._peak))),)
+        part = BELOW / (1 + self._allowance(self._slots)) if self._trust else 0.5
+        self._lower(load, part, "dipping, to measure unloaded latency")
+        began = load.now - late + SKEW
+        self._since, self._until = max(began, load.now), began + DIP_HOLDS * tape.hold
         return "dip due"
 
-    _used = 1
-    _waited_at = -math.inf
+    def _dip(self, load: Load) -> str | None:
+        tape = self.tape
+        if load.now < self._until + SKEW:
+            tape.cursor = self._since = load.now if load.limit > self.target else self._since
+            return None
+        if (dip := tape.until(self._until)) and dip.settled:
+            self._learn(dip)
+            if not (self._proven or load.waiting):
+                return self._open(dip)
+        self._aim(self._slots + tape.parked, "the dip is over")
+        if dip and not dip.settled:
+            return None
+        self._anchor, tape.cursor = self._slots, max(self._until + SKEW, load.now - tape.hold)
+        self._peak = self._levels[0]
+        return "timed"
 
     def _steer(self, load: Load, cohort: Cohort) -> None:
         baseline, slots, self._last = self.baseline, self._slots, cohort
         shift = cohort.over(baseline, baseline.softness)
-        if shift.most < -FUTILE * baseline.hold:
-            self.ladder.rungs, self._trust = [cohort], 0
         hold = max(baseline.hold, self.tape.hold - max(0.0, shift.seconds))
-        excess, allowed = shift.seconds / hold, self._allowance(slots)
-        self._excess += (excess - self._excess) / 2
-        self._calm = self._calm + 1 if excess < 0.4 * allowed else 0
+        excess, allowed = shift.seconds / hold, self._allowance(slots) + shift.error / hold
+        self._calm = self._calm + 1 if excess < CALM * allowed else 0
         step = GAIN * math.log((1 + allowed) / (1 + max(excess, -allowed)))
-        self._used, self._peak = self._peak or self._used, 0
         if step < 0:
-            slots = min(
-                slots, max(FLOOR * self._anchor, min(slots, self._used + 1) * math.exp(step))
-            )
-        elif slots <= IN_USE * self._used + 1:
-            slots *= min(1.5, math.exp(step * HASTE ** min(8, max(0, self._calm - 3))))
+            slots = max(DRIFT * self._anchor, min(slots, self._peak + 1) * math.exp(step))
+        elif slots <= GROWTH * self._peak + 1:  # only a limit that is in use
+            slots *= min(GROWTH, math.exp(step * HASTE ** min(8, max(0, self._calm - 3))))
         self._slots = max(load.min_limit, min(load.max_limit, slots))
-        if not 0.8 < slots / self._anchor < 1.4:
+        if not BELOW < slots / self._anchor < 1 / DRIFT:
             self._trust = 0
         reason = f"latency is {1 + excess:.2f}x normal, aiming at {1 + allowed:.2f}x"
         self._aim(self._slots + self.tape.parked, reason)
 
-    def _dip(self, load: Load) -> str | None:
-        tape, trial = self.tape, self._trial
-        if load.now < trial.until + SKEW:
-            tape.cursor = trial.since = load.now if load.limit > self.target else trial.since
-            return None
-        if (dip := tape.until(trial.until)) and dip.settled:
-            self._learn(dip, trial)
-        self._aim(self._slots + tape.parked, "the dip is over")
-        if dip and not dip.settled:
-            return None
-        self._anchor, tape.cursor = self._slots, max(trial.until + SKEW, load.now - tape.hold)
-        return "timed"
-
-    def _learn(self, dip: Cohort, trial: Experiment) -> None:
-        baseline, disputed, self._disputed = self.baseline, self._disputed, False
+    def _learn(self, dip: Cohort) -> None:
+        """Renew the baseline from a dip, unless the dip's calls still queued."""
+        baseline, (above, level) = self.baseline, self._levels
         shift, fall = dip.over(baseline), self._last.over(dip, dip.softness)
-        if shift.least < DIFF * baseline.hold and shift.most > -DIFF * baseline.hold:
+        doubted, self._doubted = self._doubted, False
+        self._proven |= fall.seconds - fall.error > FUTILE * dip.hold
+        if max(shift.least, -shift.most) < FUTILE / 2 * baseline.hold:
             baseline.add(dip)
-            baseline.hold += (dip.hold - baseline.hold) / 3
-            self._trust += 1
+            baseline.hold += GAIN * (dip.hold - baseline.hold)
+            self._trust, self._good = self._trust + 1, self._slots
             return
         self._trust = 0
-        if fall.seconds - fall.error > DQ * dip.hold * (trial.above / trial.level - 1):
-            self._slots = trial.level
-        elif shift.seconds > 0 and fall.seconds < RESP * dip.hold:
-            self._slots, self._disputed = max(self._slots, self._anchor), not disputed
-        if shift.seconds < 0 or (
-            disputed
-            and not self._disputed
-            and self._slots > trial.level
-            and fall.seconds < RESP * dip.hold
-        ):
+        if fall.seconds - fall.error > QUEUED * dip.hold * (above / level - 1):
+            self._slots = level
+        elif shift.seconds > 0 and fall.seconds < QUEUED / 2 * dip.hold:
+            self._doubted = not doubted and shift.seconds > DOUBT * baseline.hold
+            if not self._doubted:
+                self.ladder.rungs, self._slots = [dip], max(self._slots, self._good)
+        if shift.seconds < 0:
             self.ladder.rungs = [dip]
 
+    def _allowance(self, slots: float) -> float:
+        return self._tolerance * (FLAT + STEEP / (slots + SPARE))
 
-_STEPS = {
-    "warming up": Law._warm_up,
-    "open": Law._watch,
-    "probing": Law._probe,
-    "steady": Law._hold,
-    "dipping": Law._dip,
-}
+    def _aim(self, target: float, reason: str, routine: bool = True) -> None:
+        self.target, self.reason, self.routine = target, reason, routine
+
+    def _lower(self, load: Load, part: float, reason: str) -> None:
+        self._levels += (max(load.min_limit, round(self._levels[-1] * part)),)
+        self._since = load.now
+        self._aim(self._levels[-1] + self.tape.parked, reason, routine=self.state != "probing")
+
+    def _settle(self, load: Load, slots: float, reason: str) -> None:
+        self._anchor = self._good = self._slots = self._peak = max(1.0, slots)
+        self._trust, self._calm, self._times, self._lookout = 0, 0, (), None
+        self.tape.cursor = self._blocked_at = load.now
+        self._aim(self._slots + self.tape.parked, reason, routine=False)
+
+    def _open(self, baseline: Cohort) -> str:
+        self.ladder.rungs, self._lookout = [baseline], None
+        self._aim(self._restore, "latency did not fall, so load is not its cause", routine=False)
+        return "no queue"
+
+    _STEPS: ClassVar[dict[str, Callable[[Law, Load], str | None]]] = {
+        "warming up": _warm_up,
+        "open": _watch,
+        "probing": _probe,
+        "steady": _hold,
+        "dipping": _dip,
+    }
+
+
+def _ratio(wait: float, unloaded: Cohort) -> float:
+    return 1 + max(0.0, wait) / unloaded.hold

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from typing import cast
 
 from ... import _checks
 from ..._types import Outcome
@@ -18,10 +19,12 @@ from .timing import MEMORY, Timed
 
 LOOKS_PER_HOLD = 4  # more cost CPU; fewer blur a dip
 LOOK_COST = 4e-5  # the fewest seconds between looks, for each call that a look has to walk
+IDLE = 0.02  # the fewest seconds between looks while it is open and nobody is held back
 TICKS = (0.002, 0.05)  # seconds between ticks; longer is late to make room for a surge
 BLIND = 128  # slots that are added while no call succeeds
 
 _SUCCESS = Outcome.SUCCESS
+_NONE: Mapping[str | None, int] = {}  # shared, since an empty dict takes memory too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +47,16 @@ class Auto:
 
 
 class _AutoController:
+    __slots__ = (
+        "_blocked", "_ceiling", "_ended", "_in_flight", "_interval", "_kinds", "_law", "_look_at",
+        "_most_ended", "_peak", "_room", "_tolerance", "kind_limits",
+    )  # fmt: skip
+
     def __init__(self, settings: Auto) -> None:
         self._tolerance = settings.tolerance
         self._law, self._ceiling = Law(settings.tolerance), Ceiling(settings.overload_rate)
         self._kinds: Kinds | None = None
-        self.kind_limits: Mapping[str | None, int] = {}
+        self.kind_limits: Mapping[str | None, int] = _NONE
         self._ended: list[Timed] = []  # since the last look, like the peak and the callers blocked
         self._peak = self._blocked = self._in_flight = self._room = 0
         self._most_ended, self._look_at, self._interval = MEMORY, -math.inf, TICKS[0]
@@ -69,13 +77,14 @@ class _AutoController:
 
     def record(self, began: float, latency: float, held: float, outcome: Outcome) -> None:
         call = SimpleNamespace(began=began, kind=None, concurrency=self._in_flight)
-        self.observe(call, latency, held, outcome)
+        self.observe(cast(Call, call), latency, held, outcome)
 
     def observe(self, call: Call, latency: float, held: float, outcome: Outcome) -> None:
         if outcome is not _SUCCESS:
             self._ceiling.failed(call, held, outcome)
             return
-        self._ceiling.succeeded(call, held)
+        if self._ceiling.watching:
+            self._ceiling.succeeded(call, held)
         if len(self._ended) < self._most_ended:
             self._ended.append((call.began, latency, held, True, call.kind))
 
@@ -118,6 +127,8 @@ class _AutoController:
             seen.blocked = seen.waiting = 0
         self._peak = self._blocked = 0
         law.look(seen, ended, running)
+        if law.tape.count and not self._ceiling.watching:
+            self._ceiling.hold = law.tape.hold
         if law.limiting:
             self._kinds = None
         elif self._kinds is None and any(call[4] is not None for call in ended):
@@ -126,10 +137,12 @@ class _AutoController:
         if kinds.look(seen, ended, running, law) if kinds else law.rise:
             law.probe(seen)
             kinds = self._kinds = None
-        self.kind_limits = kinds.limits if kinds else {}
-        lanes = [lane.law for lane in kinds.lanes.values() if lane.load.now == now] if kinds else []
+        self.kind_limits = kinds.limits if kinds else _NONE
+        lanes = [lane.law for lane in kinds.busy(now)] if kinds else []
         holds = [each.tape.hold for each in (law, *lanes) if each.tape.count]
         hold = min(holds, default=max((call[2] for call in running), default=0.0))
-        wait = max(TICKS[0], hold / LOOKS_PER_HOLD, LOOK_COST * (len(ended) + len(running)))
+        quiet = law.state == "open" and not (seen.blocked or seen.waiting or self.kind_limits)
+        least = IDLE if quiet else TICKS[0]
+        wait = max(least, hold / LOOKS_PER_HOLD, LOOK_COST * (len(ended) + len(running)))
         self._look_at, self._interval = now + wait - 1e-9, min(TICKS[1], wait)
         self._most_ended = MEMORY + 2 * load.limit

@@ -13,7 +13,7 @@ DIP_HOLDS = 2  # hold times for which a dip's calls are timed
 PACES = (3, 6, 6, 6, 20)
 # Standard errors of evidence that others are dipping, which takes at least two of their dips.
 CONVINCING = 5
-DRIFT = 0.02
+NOISE = 0.02  # holds by which latency is taken to wander, until it has been seen to
 
 
 def period(hold: float, trust: int = 0) -> float:
@@ -25,10 +25,11 @@ def period(hold: float, trust: int = 0) -> float:
 class Lookout:
     """Sees latency dip on schedule, which means that other processes have filled the dependency."""
 
-    __slots__ = ("_dipping", "_evidence", "_spells")
+    __slots__ = ("_dipping", "_evidence", "_noise", "_seen", "_spells")
 
     def __init__(self) -> None:
         self._evidence, self._dipping = 0.0, False
+        self._noise, self._seen = NOISE**2, 1
         self._spells: list[Cohort] = []  # the last two: one in a dip and one between dips
 
     def sees_dip(self, cohort: Cohort, load: Load, hold: float) -> Cohort | None:
@@ -43,9 +44,13 @@ class Lookout:
         if spells[1:] and dipping != self._dipping:
             rest, dip = spells if self._dipping else reversed(spells)
             fall = rest.over(dip)
-            score = min(CONVINCING / 2, fall.seconds / math.hypot(fall.error, DRIFT * hold) - 1)
+            if fall.seconds < 0:  # no dip does that, so it shows what chance can do
+                self._seen += 1
+                self._noise += ((fall.seconds / hold) ** 2 - self._noise) / self._seen
+            score = min(CONVINCING / 2, fall.seconds / max(fall.error, self._noise**0.5 * hold) - 1)
             self._evidence = max(0.0, self._evidence + score)
-            if self._evidence > CONVINCING:
+            # The bar rises with every look, or chance would clear it in the end.
+            if self._evidence > CONVINCING + 2 * math.log(self._seen):
                 self._evidence, spells[:] = 0.0, []
                 return dip
         if not spells or dipping != self._dipping:
