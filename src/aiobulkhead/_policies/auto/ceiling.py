@@ -66,6 +66,11 @@ class Ceiling:
     def outage(self) -> bool:
         return self.limit < self._rebound
 
+    @property
+    def level(self) -> float:
+        """The ceiling, or where it is coming back to."""
+        return max(self.limit, self._rebound)
+
     def succeeded(self, call: Call, held: float) -> None:
         successes, concurrency = self._successes, call.concurrency
         successes.calls += 1
@@ -110,6 +115,8 @@ class Ceiling:
                 self._judge(sort, began, concurrency, load)
         self._errors.clear()
         self.watching = self.limit < math.inf or any(s.active for s in self._symptoms.values())
+        if self.limit == math.inf and not (self.watching and load.waiting):
+            self._plunged_at = None  # only a backlog shows what the time since then could sustain
 
     def _give_back(self, calls: int, target: float) -> None:
         self.reason, self.routine = "calls succeed: giving slots back", True
@@ -188,6 +195,6 @@ class Ceiling:
 
     def _lift(self, reason: str) -> None:
         self.limit, self.reason, self.routine = math.inf, reason, False
-        self._rebound, self._plunging, self._plunged_at = 0.0, False, None
+        self._rebound, self._plunging = 0.0, False
         for symptom in self._symptoms.values():
             symptom.clear()

@@ -134,6 +134,8 @@ class Law:
                 self._settle(load, self._peak, "other processes are dipping: joining them")
                 return "others dip"
         hold = self.baseline.hold
+        if load.waiting:  # so that a rise is still suspect once the limit has let them all in
+            self._born = load.now
         young = load.now < self._born + YOUTH * hold
         steep = young and (cohort or self._last).over(self.baseline).least > hold / 2
         # An experiment costs little if callers wait.

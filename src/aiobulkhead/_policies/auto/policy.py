@@ -104,7 +104,7 @@ class _AutoController:
             law.make_room(load.peak, self._room)
         if load.now >= self._look_at:
             self._look(load)
-        most = load.max_limit if law.limiting else min(load.max_limit, 2 * ceiling.limit + SPARE)
+        most = load.max_limit if law.limiting else min(load.max_limit, 2 * ceiling.level + SPARE)
         law.target = max(load.min_limit, min(most, law.target))
         if (limit := int(min(law.target + 0.5, ceiling.limit))) == load.limit:
             return None
