@@ -28,7 +28,7 @@ TRANSITIONS = {
 # Times are in holds: the mean time for which a call holds its slot.
 HEADROOM, SPARE = 2.5, 4  # an open limit is this many times the peak, and this many more
 GROWTH = 1.5  # slots that each call with no wait adds; more overshoots a job's knee
-YOUTH = 10  # holds for which one steep rise is enough, since the first calls may have queued too
+YOUTH = 20  # holds for which one steep rise is enough, since the first calls may have queued too
 DEEPEST = 0.3  # the least part of the calls in flight that a probe begins with
 BELOW = 0.8  # the part of the knee that an experiment aims for
 # Calls queued if halving the limit took this many holds off their latency. Less goes needlessly
@@ -189,7 +189,7 @@ class Law:
         if load.wall - late <= self._wall or late > tape.hold + SKEW:
             return None
         self._levels = (round(max(1, min(self._slots, self._peak))),)
-        part = BELOW / (1 + self._allowance(self._slots)) if self._trust else 0.5
+        part = BELOW / (1 + self._allowance(self._slots)) if self._trust else BELOW / 2
         self._lower(load, part, "dipping, to measure unloaded latency")
         began = load.now - late + SKEW
         self._since, self._until = max(began, load.now), began + DIP_HOLDS * tape.hold
