@@ -83,6 +83,14 @@ async def test_probing_finds_the_knee_and_says_so():
 
 
 @on_virtual_time
+async def test_calls_that_have_merely_become_slower_are_no_reason_to_probe():
+    async with rig_with(workers=200, callers=20) as rig:
+        await rig.run(10)
+        rig.transit = 0.3
+        assert await rig.run(30) == ["open"]
+
+
+@on_virtual_time
 async def test_probing_gives_the_limit_back_if_load_is_not_the_cause():
     async with rig_with(workers=200, callers=20) as rig:
         await rig.run(10)
@@ -108,9 +116,7 @@ async def test_probing_accepts_a_slower_dependency_at_once_if_its_own_queue_was_
         await rig.run(10)
         rig.work, rig.callers = 0.3, 150
         await rig.run(5)
-        assert rig.bulkhead.stats().baseline == pytest.approx(
-            0.3, rel=0.05
-        )
+        assert rig.bulkhead.stats().baseline == pytest.approx(0.3, rel=0.05)
 
 
 @on_virtual_time

@@ -33,6 +33,18 @@ def test_a_healthy_dependency_loses_no_call_once_the_limit_has_grown(scenario):
     assert simulate(scenario, LIMITERS["Auto"]).refused_late == 0
 
 
+@pytest.mark.parametrize("share", [0.15, 0.3, 0.5])
+def test_many_429s_that_load_does_not_cause_leave_the_limit_open(share):
+    scenario = Scenario("stray 429s", (CALM,), 10, stray_429s=share)
+    assert simulate(scenario, LIMITERS["Auto"]).goodput > 0.9
+
+
+def test_stray_429s_do_not_hold_the_limit_down_after_an_overload():
+    stages = Stage(20, 20, 0.1, 300), Stage(60, 200, 0.1, 300)
+    scenario = Scenario("after", stages, 10, queue=0, stray_429s=0.1)
+    assert simulate(scenario, LIMITERS["Auto"], seed=2).goodput > 0.8
+
+
 @pytest.mark.parametrize("scenario", HARD, ids=lambda scenario: scenario.name)
 def test_goodput_latency_waste_and_fairness_are_met(scenario):
     score = simulate(scenario, LIMITERS["Auto"])

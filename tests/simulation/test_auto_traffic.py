@@ -7,12 +7,10 @@ from tests.support.replay import play
 from tests.support.traffic import CASES, read_trace, trace_cases
 
 BY_NAME = {case.name: case for case in CASES}
-# docs/benchmarks.md shows how far these two fall short.
-MISSED = "one route slows", "a crawl of distinct paths"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in MISSED])
+@pytest.mark.parametrize("name", BY_NAME)
 def test_work_is_served_with_little_delay_and_waste(name):
     result = play(BY_NAME[name])
     assert result.met, (result.routes, result.delay, result.waste)

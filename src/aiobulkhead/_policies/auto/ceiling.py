@@ -42,8 +42,8 @@ class Ceiling:
     __slots__ = (
         "_before", "_began", "_busy", "_cut_at", "_errors", "_filled", "_held", "_in_flight",
         "_kept", "_plunged_at", "_plunging", "_rate", "_rebound", "_recent", "_room_at", "_run",
-        "_step", "_successes", "_symptoms", "hold", "interval", "limit", "reason", "routine",
-        "watching",
+        "_step", "_streak", "_successes", "_symptoms", "hold", "interval", "limit", "reason",
+        "routine", "watching",
     )  # fmt: skip
 
     def __init__(self, rate: float) -> None:
@@ -56,6 +56,7 @@ class Ceiling:
         self.hold = self._recent = 0.0  # a success's mean time; errors' share of the last calls
         self._run = self._busy = 0.0  # successes since a cut; their time since a plunge
         self._before = self._step = 0.0  # the limit before the ceiling; slots a success rebounds
+        self._streak = 0  # errors since a success
         self._kept = 0.0  # calls that were in flight at a plunge, and succeeded
         self._cut_at = self._room_at = -math.inf
         self.limit, self.reason, self.routine = math.inf, "", False
@@ -104,7 +105,7 @@ class Ceiling:
         if calls:
             self.hold += (self._held - calls * self.hold) / (calls + MEMORY * (self.hold > 0))
             self._busy += self._held
-            self._successes, self._held = Sample(), 0.0
+            self._successes, self._held, self._streak = Sample(), 0.0, 0
             if self.limit < math.inf:
                 self._give_back(calls, target)
         if self._filled + 1 <= self.limit < math.inf:  # no call has tried the newest slot yet
@@ -144,7 +145,7 @@ class Ceiling:
     def _judge(self, sort: str, began: float, concurrency: int, load: Load) -> None:
         symptom = self._symptoms[sort]
         symptom.failed(began, concurrency, load.now)
-        self._recent = min(1, self._recent + 1 / FEWEST)
+        self._recent, self._streak = min(1, self._recent + 1 / FEWEST), self._streak + 1
         first = self.limit == math.inf
         if not symptom.blamed:
             if not symptom.convict(load):
@@ -157,9 +158,10 @@ class Ceiling:
             return
         elif self._recent < DENSE and (symptom.excuse() or (self.outage and symptom.background)):
             return
-        # A run of overloads is never a background, but failures that outlast the least limit are.
-        at_least = sort == FAILURES and load.limit == load.min_limit
-        if (self._recent > DENSE or self.outage) and not at_least:
+        run = self._recent > DENSE or self.outage
+        if load.limit == load.min_limit:  # errors that outlast this may be a background after all
+            run = sort != FAILURES and self._streak >= FEWEST / 2
+        if run:
             symptom.restart(load.now)
         self.reason, self.routine, self._run = sort, not first, 0
         self.limit = min(self.limit, load.limit + 1)

@@ -18,6 +18,7 @@ FEWEST, MEMORY = 8, 100
 # Errors that go on with the ceiling down to this part of its level are a background. More clears
 # load in a fleet; less starves a healthy dependency after a false alarm.
 SLID = 0.33
+STUCK = 0.15  # so is this share under any ceiling; less clears load in a fleet of small shares
 LEARN = 2  # a background is learnt unproven up to this many times the usual share
 EXCUSED = 1.3  # times its share, for the errors that a proven background accounts for
 FADE = 0.85  # what is left of that proof after MEMORY errors under a ceiling
@@ -117,8 +118,11 @@ class Symptom:
             self._top = self._top or ceiling
         if self._bad.calls < FEWEST or self._since > settled:
             return False
-        slid = ceiling <= max(load.min_limit, SLID * self._top)
-        if self._unrelated() or (slid and self._score() < INNOCENT):
+        slid = ceiling < max(load.min_limit + 1, SLID * self._top)
+        slid |= self._bad.calls > MEMORY / 4 and self.share > STUCK
+        # A few errors are what a ceiling aims for, so they need a clearer case.
+        bar = INNOCENT * min(1, self.share / self._usual)
+        if self._unrelated() or (slid and self._score() < bar):
             self.background = self._proven = self.share
             self.clear()
         elif slid:
@@ -135,9 +139,8 @@ class Symptom:
         self.blamed, self._cusum = False, 0.0
 
     def _unrelated(self) -> bool:
-        return (
-            self._bad.calls > MEMORY / 2 and self.share < LEARN * self._usual and self._score() < 0
-        )
+        most = LEARN * max(self._usual, self._proven)
+        return self._bad.calls > MEMORY / 2 and self.share < most and self._score() < 0
 
     def _forget(self) -> None:
         self._good.halve()
