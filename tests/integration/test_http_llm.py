@@ -93,6 +93,14 @@ async def test_2000_calls_in_one_gather_complete_with_few_refused(provider, sdk,
     assert bulkhead.in_flight == 0
 
 
+@pytest.mark.slow
+async def test_2000_calls_at_a_cap_of_12_lose_none_to_the_sdks_two_retries(provider):
+    provider.CAPACITY, provider.SECONDS_A_WORD = 12, 0.02
+    async with connect(openai, provider, BulkheadTransport(), max_retries=2) as client:
+        replies = await asyncio.gather(*(ask(client) for _ in range(2000)), return_exceptions=True)
+    assert [reply for reply in replies if reply != WORDS] == []
+
+
 @pytest.mark.parametrize("sdk", [openai, anthropic])
 async def test_each_model_has_a_bulkhead_and_its_refusal_is_recognised(provider, sdk):
     transport = BulkheadTransport(key=lambda r: json.loads(r.content)["model"], max_wait=0)

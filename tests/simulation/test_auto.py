@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from aiobulkhead import Auto, Bulkhead, Outcome
+from aiobulkhead._policies.auto.timing import Tape
 from tests.support.core_helpers import end
 from tests.support.virtual_time import on_virtual_time
 
@@ -94,8 +95,13 @@ async def test_calls_that_have_merely_become_slower_are_no_reason_to_probe():
 async def test_probing_gives_the_limit_back_if_load_is_not_the_cause():
     async with rig_with(workers=200, callers=20) as rig:
         await rig.run(10)
-        rig.transit, rig.callers = 0.3, 100
+        rig.transit = 0.1
+        await rig.run(1)
+        rig.transit, rig.callers = 0.4, 100
         assert "probing" in await rig.run(10)
+        await rig.run(20)
+        assert max(rig.limits()) >= 100
+        await rig.run(100)
         assert await rig.run(20) == ["open"]
         assert rig.bulkhead.limit > 100
 
@@ -208,3 +214,40 @@ async def test_a_queue_during_a_pin_does_not_become_normal():
 def test_bad_settings_are_refused_by_name(setting, value):
     with pytest.raises((TypeError, ValueError), match=setting):
         Auto(**{setting: value})
+
+
+@on_virtual_time
+async def test_two_long_calls_among_the_first_do_not_keep_it_warming_up():
+    async with rig_with(workers=30, callers=0) as rig:
+
+        async def long_call():
+            async with rig.bulkhead:
+                await asyncio.sleep(3600)
+
+        long_calls = [asyncio.create_task(long_call()) for _ in range(2)]
+        await rig.run(0.5)
+        rig.callers = 150
+        await rig.run(30)
+        assert 30 <= rig.limits("steady")[-1] <= 42
+        await end(*long_calls)
+
+
+@on_virtual_time
+async def test_a_storm_of_timeouts_in_warm_up_walks_the_calls_only_a_few_times(monkeypatch):
+    walked, read = [], Tape.read
+
+    def counted(tape, ended, running):
+        walked.append(len(ended) + len(running))
+        read(tape, ended, running)
+
+    monkeypatch.setattr(Tape, "read", counted)
+    bulkhead = Bulkhead("dep", initial_limit=3000, max_limit=3000)
+
+    async def call(number):
+        async with bulkhead as permit:
+            await asyncio.sleep(1 + number * 1e-5)
+            permit.report(Outcome.OVERLOAD)
+
+    await asyncio.gather(*map(call, range(3000)))
+    assert bulkhead.limit < 100
+    assert 0 < sum(walked) <= 3 * 3000

@@ -43,6 +43,7 @@ DRIFT = 0.7  # how far the limit may fall between dips; further, and a stale bas
 CALM = 0.4  # a wait under this part of the one aimed at is none
 HASTE = 1.6  # each calm cohort in a row, after three, multiplies the next step up by this
 DOUBT = 0.3  # a baseline that rises by more holds needs a second dip: others may not have dipped
+DIP_CALLS = 5  # a dip lasts for at least so many; fewer leaves a small limit with no baseline
 UNUSED = 100  # holds for which a limit is not reached before it opens
 
 
@@ -192,7 +193,8 @@ class Law:
         part = BELOW / (1 + self._allowance(self._slots)) if self._trust else BELOW / 2
         self._lower(load, part, "dipping, to measure unloaded latency")
         began = load.now - late + SKEW
-        self._since, self._until = max(began, load.now), began + DIP_HOLDS * tape.hold
+        lasts = max(DIP_HOLDS * tape.hold, DIP_CALLS * self._last.hold / self._levels[-1])
+        self._since, self._until = max(began, load.now), began + lasts
         return "dip due"
 
     def _dip(self, load: Load) -> str | None:
