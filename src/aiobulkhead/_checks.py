@@ -12,6 +12,8 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
         raise TypeError(f"{name} must be an int, not {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value!r}")
+    if value > LARGEST:
+        raise ValueError(f"{name} is too large")
     return value
 
 

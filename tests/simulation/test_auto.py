@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from aiobulkhead import Auto, Bulkhead, Outcome
-from aiobulkhead._policies.auto.timing import Tape
+from aiobulkhead._policies.auto.timing import Timeline
 from tests.support.core_helpers import end
 from tests.support.virtual_time import on_virtual_time
 
@@ -126,7 +126,7 @@ async def test_probing_accepts_a_slower_dependency_at_once_if_its_own_queue_was_
 
 
 @on_virtual_time
-async def test_steady_holds_the_limit_and_dips_are_short_and_below_the_knee():
+async def test_steady_holds_the_limit_and_baseline_probes_are_short_and_below_the_knee():
     async with rig_with(workers=30, callers=150) as rig:
         await rig.run(60)
         assert set(await rig.run(60)) == {"steady", "dipping"}
@@ -234,13 +234,13 @@ async def test_two_long_calls_among_the_first_do_not_keep_it_warming_up():
 
 @on_virtual_time
 async def test_a_storm_of_timeouts_in_warm_up_walks_the_calls_only_a_few_times(monkeypatch):
-    walked, read = [], Tape.read
+    walked, read = [], Timeline.read
 
-    def counted(tape, ended, running):
+    def counted(timeline, ended, running):
         walked.append(len(ended) + len(running))
-        read(tape, ended, running)
+        read(timeline, ended, running)
 
-    monkeypatch.setattr(Tape, "read", counted)
+    monkeypatch.setattr(Timeline, "read", counted)
     bulkhead = Bulkhead("dep", initial_limit=3000, max_limit=3000)
 
     async def call(number):

@@ -207,3 +207,12 @@ def test_group_serves_successive_event_loops_even_if_the_last_never_left_it(left
 
     use()
     use()
+
+
+def test_group_keeps_a_member_whose_map_has_yet_to_be_entered():
+    group = BulkheadGroup(max_size=2)
+    batch = group.bulkhead("dep").map(lambda _: group.bulkhead("dep").in_flight, [0])
+    for number in range(10):
+        group.bulkhead(str(number))
+    with batch as results:
+        assert list(results) == [1]

@@ -172,4 +172,4 @@ class Maps:
             kind=kind,
             tenant=tenant,
         )
-        return Batch(self._runtime, options)
+        return Batch(self, self._runtime, options)

@@ -19,7 +19,8 @@ T_co = TypeVar("T_co", covariant=True)
 class Batch(Generic[T_co]):
     """The results of `Bulkhead.map`. Enter it once, with `async with` or `with`, and iterate."""
 
-    def __init__(self, runtime: Runtime, options: Options) -> None:
+    def __init__(self, bulkhead: object, runtime: Runtime, options: Options) -> None:
+        self._bulkhead = bulkhead  # so that its group does not forget it
         self._run = Run(runtime, options)
         self._tasks: TaskDriver | None = None
         self._threads: ThreadDriver | None = None

@@ -11,7 +11,7 @@ import math
 from ..._types import Outcome
 from ..detail import Call
 from ..protocol import Load
-from .symptom import FEWEST, MEMORY, Sample, Symptom
+from .attribution import FEWEST, MEMORY, Attribution, Sample
 
 # The shares of quick overloads, and of timeouts or failures, that raise no alarm. More leaves a
 # real limit to the slower test; less refuses calls until a background has been recognised.
@@ -24,7 +24,7 @@ DENSE, PLUNGE = 0.45, 0.75
 CUT, MOST_CUT, SMALL = 0.14, 3, 7
 # An error within this many holds of filling a new slot only takes that slot back. More
 # starves the smallest of a fleet; less idles a dependency that has one client.
-PROBE = 0.25
+NEW_SLOT = 0.25
 # Slots come back twice as fast after this many times the usual run of successes plus a round.
 # Fewer overshoots a quota; more is slow to use capacity that has returned.
 PATIENCE = 3
@@ -40,15 +40,15 @@ class Ceiling:
     """Fed each outcome, and read after each tick. `limit` is infinite until errors call for one."""
 
     __slots__ = (
-        "_before", "_began", "_busy", "_cut_at", "_errors", "_filled", "_held", "_in_flight",
-        "_kept", "_plunged_at", "_plunging", "_rate", "_rebound", "_recent", "_room_at", "_run",
-        "_step", "_streak", "_successes", "_symptoms", "hold", "interval", "limit", "reason",
-        "routine", "watching",
-    )  # fmt: skip
+        *("_before", "_began", "_busy", "_cut_at", "_errors", "_filled", "_held", "_in_flight"),
+        *("_kept", "_plunged_at", "_plunging", "_rate", "_rebound", "_recent", "_room_at", "_run"),
+        *("_sorts", "_step", "_streak", "_successes", "hold", "interval", "limit", "reason"),
+        *("routine", "watching"),
+    )
 
     def __init__(self, rate: float) -> None:
         self._rate, self.interval, self._in_flight, self._filled = rate, math.inf, 0, 0
-        self._symptoms: dict[str, Symptom] = {}
+        self._sorts: dict[str, Attribution] = {}
         self.watching = False  # whether it needs to hear of successes, which costs time
         # Since the last tick: the errors, the successes, their time, and when the last one began.
         self._errors: list[tuple[str, float, int]] = []
@@ -83,9 +83,9 @@ class Ceiling:
     def failed(self, call: Call, held: float, outcome: Outcome) -> None:
         slow = held > SLOW * self.hold > 0
         sort = FAILURES if outcome is Outcome.FAILURE else TIMEOUTS if slow else REFUSALS
-        if sort not in self._symptoms:
+        if sort not in self._sorts:
             usual = USUAL_REFUSALS if sort == REFUSALS else USUAL_FAILURES
-            self._symptoms[sort] = Symptom(usual, wary=sort == FAILURES)
+            self._sorts[sort] = Attribution(usual, wary=sort == FAILURES)
         if len(self._errors) < MEMORY:  # there is no tick while the limit is pinned
             self._errors.append((sort, call.began, call.concurrency))
         self.interval, self.watching = 0.0, True
@@ -100,8 +100,8 @@ class Ceiling:
         admitted = max(0, calls + len(self._errors) + load.in_flight - self._in_flight)
         self._in_flight, self.interval = load.in_flight, math.inf
         self._recent *= (1 - 1 / FEWEST) ** admitted
-        for symptom in self._symptoms.values():
-            symptom.note(self._successes, self._began, admitted, load.in_flight)
+        for cause in self._sorts.values():
+            cause.note(self._successes, self._began, admitted, load.in_flight)
         if calls:
             self.hold += (self._held - calls * self.hold) / (calls + MEMORY * (self.hold > 0))
             self._busy += self._held
@@ -115,7 +115,7 @@ class Ceiling:
             if concurrency <= 2 * load.limit or not load.now - began > self.hold > 0:
                 self._judge(sort, began, concurrency, load)
         self._errors.clear()
-        self.watching = self.limit < math.inf or any(s.active for s in self._symptoms.values())
+        self.watching = self.limit < math.inf or any(s.active for s in self._sorts.values())
         if self.limit == math.inf and not (self.watching and load.waiting):
             self._plunged_at = None  # only a backlog shows what the time since then could sustain
 
@@ -143,26 +143,26 @@ class Ceiling:
             self._lift("the errors have stopped")
 
     def _judge(self, sort: str, began: float, concurrency: int, load: Load) -> None:
-        symptom = self._symptoms[sort]
-        symptom.failed(began, concurrency, load.now)
+        cause = self._sorts[sort]
+        cause.failed(began, concurrency, load.now)
         self._recent, self._streak = min(1, self._recent + 1 / FEWEST), self._streak + 1
         first = self.limit == math.inf
-        if not symptom.blamed:
-            if not symptom.convict(load):
+        if not cause.blamed:
+            if not cause.convict(load):
                 return
             self._before, self._cut_at = load.limit * first, load.now
-            self.limit = min(self.limit, max(symptom.highest, load.in_flight))
-        elif symptom.acquit(self.limit, load.now - SLOW * self.hold, load):
-            if not any(other.blamed for other in self._symptoms.values()):
-                self._lift(f"{symptom.share:.0%} of calls fail at any limit: ignoring them")
+            self.limit = min(self.limit, max(cause.highest, load.in_flight))
+        elif cause.acquit(self.limit, load.now - SLOW * self.hold, load):
+            if not any(other.blamed for other in self._sorts.values()):
+                self._lift(f"{cause.share:.0%} of calls fail at any limit: ignoring them")
             return
-        elif self._recent < DENSE and (symptom.excuse() or (self.outage and symptom.background)):
+        elif self._recent < DENSE and (cause.excuse() or (self.outage and cause.background)):
             return
         run = self._recent > DENSE or self.outage
         if load.limit == load.min_limit:  # errors that outlast this may be a background after all
             run = sort != FAILURES and self._streak >= FEWEST / 2
         if run:
-            symptom.restart(load.now)
+            cause.restart(load.now)
         self.reason, self.routine, self._run = sort, not first, 0
         self.limit = min(self.limit, load.limit + 1)
         # A call that began before the last cut only gives up its own slot, if that is not gone.
@@ -183,7 +183,7 @@ class Ceiling:
             return max(1, PLUNGE * self._recent * self.limit)
         if not self._plunging:
             self._rebound = self._before = 0.0
-        if concurrency + 1 > self.limit and began - self._room_at <= PROBE * self.hold:
+        if concurrency + 1 > self.limit and began - self._room_at <= NEW_SLOT * self.hold:
             return 1
         return min(MOST_CUT, CUT * self.limit, (self.limit / SMALL) ** 3)
 
@@ -198,5 +198,5 @@ class Ceiling:
     def _lift(self, reason: str) -> None:
         self.limit, self.reason, self.routine = math.inf, reason, False
         self._rebound, self._plunging = 0.0, False
-        for symptom in self._symptoms.values():
-            symptom.clear()
+        for cause in self._sorts.values():
+            cause.clear()

@@ -38,7 +38,7 @@ class Kinds:
         return [lane for lane in self.lanes.values() if lane.load.now == now]
 
     def look(self, load: Load, ended: list[Timed], running: list[Timed], whole: Law) -> bool:
-        """Let each kind's law look, and probe if it is alone. Returns whether `whole` should."""
+        """Let each kind's law look, and search if it is alone. Returns whether `whole` should."""
         calls: defaultdict[str | None, tuple[list[Timed], list[Timed]]]
         calls = defaultdict(lambda: ([], []))
         for index, some in enumerate((ended, running)):
@@ -59,15 +59,15 @@ class Kinds:
                     blocked=blocked,
                 )
                 lane.recent = (lane.recent + done)[-COHORT:]
-                law.looks_out = len(self.lanes) > 1
+                law.detects_peers = len(self.lanes) > 1
                 law.look(lane.load, done, open_)
-        whole.looks_out = len(self.lanes) < 2
+        whole.detects_peers = len(self.lanes) < 2
         self.blocked.clear()
         suspects = [each for each in self.busy(load.now) if each.law.rise]
         if any(self._is_shared(law, load.now) for law in (whole, *(each.law for each in suspects))):
             return whole.state == "open"
         for lane in suspects:
-            lane.law.probe(lane.load)
+            lane.law.search(lane.load)
         return False
 
     def _is_shared(self, suspect: Law, now: float) -> bool:

@@ -17,7 +17,7 @@ from .kinds import Kinds
 from .law import HEADROOM, SPARE, Law
 from .timing import MEMORY, Timed
 
-LOOKS_PER_HOLD = 4  # more cost CPU; fewer blur a dip
+LOOKS_PER_HOLD = 4  # more cost CPU; fewer blur a probe
 LOOK_COST = 4e-5  # the fewest seconds between looks, for each call that a look has to walk
 IDLE = 0.02  # the fewest seconds between looks while it is open and nobody is held back
 TICKS = (0.002, 0.05)  # seconds between ticks; longer is late to make room for a surge
@@ -127,19 +127,19 @@ class _AutoController:
             seen.blocked = seen.waiting = 0
         self._peak = self._blocked = 0
         law.look(seen, ended, running)
-        if law.tape.count and not self._ceiling.watching:
-            self._ceiling.hold = law.tape.hold
+        if law.timeline.count and not self._ceiling.watching:
+            self._ceiling.hold = law.timeline.hold
         if law.limiting:
             self._kinds = None
         elif self._kinds is None and any(call[4] is not None for call in ended):
             self._kinds = Kinds(self._tolerance)
         kinds = self._kinds
         if kinds.look(seen, ended, running, law) if kinds else law.rise:
-            law.probe(seen)
+            law.search(seen)
             kinds = self._kinds = None
         self.kind_limits = kinds.limits if kinds else _NONE
         lanes = [lane.law for lane in kinds.busy(now)] if kinds else []
-        holds = [each.tape.hold for each in (law, *lanes) if each.tape.count]
+        holds = [each.timeline.hold for each in (law, *lanes) if each.timeline.count]
         hold = min(holds, default=max((call[2] for call in running), default=0.0))
         quiet = law.state == "open" and not (seen.blocked or seen.waiting or self.kind_limits)
         least = IDLE if quiet else TICKS[0]

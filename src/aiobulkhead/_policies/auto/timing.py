@@ -85,7 +85,7 @@ def _soft_minimum(latencies: Sequence[float], scale: float) -> tuple[float, floa
     return min(latencies) - scale * math.log(mean), spread * scale**2
 
 
-class Tape:
+class Timeline:
     """The calls that began after `cursor`, in that order."""
 
     __slots__ = ("_calls", "_done", "_ended", "_reached", "count", "cursor", "hold", "parked")

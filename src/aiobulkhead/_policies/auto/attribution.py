@@ -41,7 +41,7 @@ class Sample:
         self.add(-self.calls / 2, -self.total / 2, -self.squares / 2)
 
 
-class Symptom:
+class Attribution:
     """Load is blamed for a burst of errors, or for errors that begin with more calls in flight than
     successes do. Neither test refuses a call.
 

@@ -1,41 +1,41 @@
 """Tells a queue from calls that have merely become slower, without refusing any.
 
 Slower calls raise latency once, and then it levels off. A queue raises it again and again, since
-each call waits behind more than the last. So each clear rise is a rung, and one rung is no news.
+each call waits behind more than the last. So each clear rise is a step, and one step is no news.
 """
 
 from __future__ import annotations
 
 from .timing import MEMORY, Cohort
 
-STEP = 0.05  # a rung is this many holds, plus the tolerance, above the last
+STEP = 0.05  # a step is this many holds, plus the tolerance, above the last
 CLEAR = 1.5  # standard errors by which it must clear that; more is late to see a queue
-# Holds after which a rung has levelled off. Fewer overlooks a mild overload; more takes a slow
+# Holds after which a step has levelled off. Fewer overlooks a mild overload; more takes a slow
 # drift for one.
 LEVELLED = 8
-MOST_RUNGS = 6  # so many call for an experiment, however slowly they were climbed
+MOST_STEPS = 6  # so many call for an experiment, however slowly they were climbed
 
 
-class Ladder:
-    __slots__ = ("_fresh", "_step", "rungs")
+class StepDetector:
+    __slots__ = ("_fresh", "_step", "levels")
 
     def __init__(self, baseline: Cohort, tolerance: float) -> None:
-        self.rungs, self._step, self._fresh = [baseline], STEP + tolerance, False
+        self.levels, self._step, self._fresh = [baseline], STEP + tolerance, False
 
     def note(self, cohort: Cohort, hold: float) -> None:
-        rungs, fresh, self._fresh = self.rungs, self._fresh, False
-        while rungs[1:] and cohort.over(rungs[-2]).seconds < self._step * rungs[-2].hold / 2:
-            rungs.pop()
+        levels, fresh, self._fresh = self.levels, self._fresh, False
+        while levels[1:] and cohort.over(levels[-2]).seconds < self._step * levels[-2].hold / 2:
+            levels.pop()
             fresh = False
-        top = rungs[-1]
+        top = levels[-1]
         shift, clears = cohort.over(top), self._clears(cohort)
         if fresh or clears:
             cohort.hold = max(cohort.hold, top.hold + shift.seconds)
-        if fresh:  # it may straddle a step, whose rest would pass for a second rung
-            rungs[-1] = cohort
+        if fresh:  # it may straddle a step, whose rest would pass for another
+            levels[-1] = cohort
         elif clears:
-            rungs.append(cohort)
-            self._fresh = len(rungs) == 2
+            levels.append(cohort)
+            self._fresh = len(levels) == 2
         elif shift.most < 0:
             top.latencies, top.hold = cohort.latencies, max(cohort.hold, hold)
         elif shift.least <= 0:
@@ -45,13 +45,13 @@ class Ladder:
 
     def climb(self, pending: Cohort | None, eager: bool) -> tuple[Cohort, Cohort] | None:
         """A rise that looks like a queue, and where it has got to. If `eager`, any rise does."""
-        rungs = self.rungs
+        levels = self.levels
         if pending and not self._fresh and self._clears(pending):
-            rungs = [*rungs, pending]
-        if rungs[2:] and rungs[-1].first - rungs[-2].first < LEVELLED * rungs[-2].hold:
-            return rungs[-2], rungs[-1]
-        return (rungs[1], rungs[-1]) if len(rungs) > (1 if eager else MOST_RUNGS) else None
+            levels = [*levels, pending]
+        if levels[2:] and levels[-1].first - levels[-2].first < LEVELLED * levels[-2].hold:
+            return levels[-2], levels[-1]
+        return (levels[1], levels[-1]) if len(levels) > (1 if eager else MOST_STEPS) else None
 
     def _clears(self, cohort: Cohort) -> bool:
-        shift = cohort.over(self.rungs[-1])
-        return shift.seconds - CLEAR * shift.error > self._step * self.rungs[-1].hold
+        shift = cohort.over(self.levels[-1])
+        return shift.seconds - CLEAR * shift.error > self._step * self.levels[-1].hold
