@@ -72,8 +72,6 @@ class Bulkhead(Maps):
         quotas: Rates that its calls must keep to.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_blocks", "_limiter", "_max_wait", "_runtime")
-
     def __init__(
         self,
         name: str,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
 from types import SimpleNamespace
 from typing import cast
 
@@ -49,7 +51,7 @@ class Auto:
 class _AutoController:
     __slots__ = (
         "_blocked", "_ceiling", "_ended", "_in_flight", "_interval", "_kinds", "_law", "_look_at",
-        "_most_ended", "_peak", "_room", "_tolerance", "kind_limits",
+        "_most_ended", "_peak", "_room", "_times", "_tolerance", "kind_limits",
     )  # fmt: skip
 
     def __init__(self, settings: Auto) -> None:
@@ -57,7 +59,9 @@ class _AutoController:
         self._law, self._ceiling = Law(settings.tolerance), Ceiling(settings.overload_rate)
         self._kinds: Kinds | None = None
         self.kind_limits: Mapping[str | None, int] = _NONE
-        self._ended: list[Timed] = []  # since the last look, like the peak and the callers blocked
+        # Since the last look, like the peak and the callers blocked: three numbers and a kind each.
+        self._times = array("d")
+        self._ended: list[str | None] = []
         self._peak = self._blocked = self._in_flight = self._room = 0
         self._most_ended, self._look_at, self._interval = MEMORY, -math.inf, TICKS[0]
 
@@ -86,7 +90,8 @@ class _AutoController:
         if self._ceiling.watching:
             self._ceiling.succeeded(call, held)
         if len(self._ended) < self._most_ended:
-            self._ended.append((call.began, latency, held, True, call.kind))
+            self._times.fromlist([call.began, latency, held])
+            self._ended.append(call.kind)
 
     def tick(self, load: Load) -> Decision | None:
         law, ceiling = self._law, self._ceiling
@@ -113,7 +118,9 @@ class _AutoController:
         return Decision(limit, law.reason, law.routine)
 
     def _look(self, load: Load) -> None:
-        law, now, ended, self._ended = self._law, load.now, self._ended, []
+        law, now, numbers = self._law, load.now, iter(self._times)
+        ended: list[Timed] = list(zip(numbers, numbers, numbers, repeat(True), self._ended))
+        self._times, self._ended = array("d"), []
         if isinstance(load, DetailedLoad):
             calls = [(call.began, call.latency, call.kind) for call in load.calls()]
         else:
