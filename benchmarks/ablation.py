@@ -31,6 +31,7 @@ SWITCHES: dict[str, dict[str, object]] = {
     NOTHING: {},
     "two steps before a search": {"steps.MOST_STEPS": 1},
     "one step while young": {"law.YOUTH": 0},
+    "one step in a stall": {"law.STALL_HOLDS": math.inf},
     "the soft minimum": {"timing.SOFTNESS": 1e3},
     "parked calls": {"timing.PARKED": math.inf},
     "kinds": {"kinds.SIGHTINGS": math.inf},
@@ -60,6 +61,7 @@ SCENARIOS = (
     Scenario(
         "calls take five times as long", (Stage(20, 40, 0.1, 600), Stage(40, 40, 0.5, 600)), 30
     ),
+    Scenario("a stall at a low rate", (Stage(10, 3, 0.02, 15), Stage(40, 3, 0.6, 15)), 10),
     Scenario("capacity grows", (Stage(20, 5, 0.2, 300), Stage(30, 50, 0.2, 300)), 10),
     Scenario(
         "outage", (Stage(10, 60, 0.1, 200), Stage(10, 0, 0.1, 200), Stage(20, 60, 0.1, 200)), 2

@@ -75,3 +75,8 @@ def test_processes_do_not_take_each_others_429s_for_a_background(scenario):
 def test_the_score_fails_a_limiter_that_lets_a_queue_build(limiter):
     scenario = Scenario("overload", (Stage(10, 20, 0.1, 400),), 5)
     assert not simulate(scenario, LIMITERS[limiter]).meets(scenario)
+
+
+def test_a_stall_at_a_low_rate_is_met_before_calls_time_out():
+    scenario = Scenario("stall", (Stage(10, 3, 0.02, 15), Stage(40, 3, 0.6, 15)), 10)
+    assert simulate(scenario, LIMITERS["Auto"]).waste == 0

@@ -32,6 +32,9 @@ GROWTH = 1.5  # slots that each call with no wait adds; more overshoots a job's 
 # Holds for which one steep rise is enough, since the first calls may have queued too. Fewer takes
 # that queue for normal; more searches a healthy dependency.
 YOUTH = 20
+# So is one beyond both of these at any age. More lets calls pile up at a low rate, where two steps
+# take long; less searches after larger requests, or a pause of the process.
+STALL_HOLDS, STALL_SECONDS = 20, 0.5
 DEEPEST = 0.3  # the least part of the calls in flight that a search begins with; less idles
 BELOW = 0.8  # the part of the knee that an experiment aims for; more still queues, less idles
 # Calls queued if halving the limit took this many holds off their latency. Less goes needlessly
@@ -142,7 +145,9 @@ class Law:
         if load.waiting:  # so that a rise is still suspect once the limit has let them all in
             self._young_at = load.now
         young = load.now < self._young_at + YOUTH * hold
-        steep = young and (cohort or self._last).over(self.baseline).least > hold / 2
+        bar = hold / 2 if young else max(STALL_HOLDS * hold, STALL_SECONDS)
+        latest = cohort or self._last
+        steep = latest.hold > bar and latest.over(self.baseline).least > bar
         # An experiment costs little if callers wait.
         climb = steps.climb(cohort, eager=load.waiting > 0 or steep)
         if climb and load.in_flight - timeline.parked > load.min_limit:
