@@ -34,7 +34,7 @@ class TaskDriver:
     def __init__(self, run: Run, loop: Loop) -> None:
         self._run, self._loop = run, loop
         self._changed, self._watcher = Bell(loop), Bell(loop)
-        self._pulling = False
+        self._pulling = self._closed = False
         run.begin(self._changed.ring, self._wake_watcher)
         self._cancel_feeder = loop.spawn(self._feed)
         loop.spawn(self._watch)
@@ -54,6 +54,7 @@ class TaskDriver:
             await self._changed.wait()
 
     async def close(self) -> None:
+        self._closed = True
         self._run.close()
         await self._loop.cancel_all()
 
@@ -62,7 +63,7 @@ class TaskDriver:
             self._loop.call_soon(self._watcher.ring)
 
     async def _watch(self) -> None:
-        while True:
+        while not self._closed:  # anyio can swallow a cancellation that comes with its timeout
             if self._pulling and self._run.ledger.halted:
                 self._pulling = False
                 self._cancel_feeder()  # or it would take one more item, only to drop it
