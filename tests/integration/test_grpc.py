@@ -39,6 +39,7 @@ class Service:
 
     def __init__(self):
         self.gate, self.started, self.time_left = threading.Event(), 0, None
+        self.holding = False
         self.closed = Bulkhead("secret-dependency")
         self.closed.pin(0)
 
@@ -52,6 +53,7 @@ class Service:
             elif word == "sleep":
                 yield float(value)
             elif word == "hold":
+                self.holding = True
                 while not self.gate.is_set():
                     yield 0.002
             elif word == "abort":
@@ -374,7 +376,7 @@ async def test_a_cancelled_call_frees_its_slot(side, style, shape, script):
             await anext(aiter(call))  # or grpc's own thread could be left waiting to send it
         caller = asyncio.create_task(service.replies(shape, call))
         await asyncio.sleep(0)
-        await until(lambda: service.started)
+        await until(lambda: service.holding)
         # With no interceptor, grpc can miss the cancellation of a reader's task.
         (caller if side == "client" else call).cancel()
         await asyncio.wait([caller])
@@ -442,7 +444,9 @@ async def test_a_dropped_stream_frees_its_slot(how, monkeypatch):
         await until(lambda: service.bulkhead.stats().admitted)
         del call
         assert await service.call("unary_unary") == [b"said"]
-    assert service.spy.outcomes == ["success"] * (1 if how in SHAPES else 2)
+    # An unread call can be collected before its first message, and then it says nothing.
+    successes = {"unread": (1, 2), "break": (2,)}.get(how, (1,))
+    assert service.spy.outcomes in [["success"] * count for count in successes]
 
 
 @every_shape

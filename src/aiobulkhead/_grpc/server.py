@@ -136,7 +136,10 @@ class ServerCall:
             try:
                 await rpc.admit(context.time_remaining())
             except BulkheadFull as full:
-                await context.abort(*self._refusal(full.retry_after or self._pushback))
+                try:
+                    await context.abort(*self._refusal(full.retry_after or self._pushback))
+                except aio.InternalError:  # its deadline came first, which older grpc would log
+                    raise asyncio.CancelledError from None
             if self._handler.request_streaming:
                 request = rpc.timed_async(request)
         return request, Context(context, rpc)
