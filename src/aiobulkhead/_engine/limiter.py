@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from math import inf
 from threading import RLock
-from typing import TypeVarTuple
+from typing import Any, TypeVarTuple
 
 from .._types import BulkheadFull, Outcome, Reason, Stats
 from .admission import Admission
@@ -182,6 +182,10 @@ class Limiter:
     def note_demand(self) -> None:
         """A caller has held itself back, which the policy could not otherwise know."""
         self._governor.blocked += 1
+
+    def shrink_when_idle(self, calls: dict[Any, Ticket]) -> None:
+        """`calls` must gain an entry only while that entry's call is running."""
+        self._slots.companion = calls
 
     def tick_at_next_call(self) -> None:
         self._governor.due = -inf

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from math import inf
 from operator import attrgetter
+from typing import Any
 from weakref import proxy
 
 from .._types import Reason
@@ -26,7 +27,7 @@ class Semaphore:
     __slots__ = (
         *("_caps", "_fair_share", "_headroom", "_holds", "admitted", "constraints", "in_flight"),
         *("kind_limits", "kinds", "mean_hold", "peak", "queue", "running", "size", "stalled_on"),
-        *("tenants", "units", "__weakref__"),
+        *("_grown", "companion", "tenants", "units", "__weakref__"),
     )
 
     def __init__(self) -> None:
@@ -35,6 +36,9 @@ class Semaphore:
         self.running: dict[Ticket, bool] = {}
         self.in_flight = 0  # those that count
         self.peak = 0  # the most running since the governor last reset it
+        # A dict that its owner fills only while a call runs, and so cannot safely clear itself.
+        self.companion: dict[Any, Ticket] = self.running
+        self._grown = False  # whether they may have held several calls since they were cleared
         self.mean_hold = 0.0
         self.kinds, self.tenants = Holders(), Holders()
         self.kind_limits: Mapping[str | None, int] = {}
@@ -67,6 +71,7 @@ class Semaphore:
         ticket.concurrency = concurrency = len(self.running)
         if concurrency > self.peak:
             self.peak = concurrency
+            self._grown |= concurrency > 1
         if not counts:
             return
         self.in_flight += 1
@@ -92,8 +97,11 @@ class Semaphore:
         if not self.running.pop(ticket):
             return
         self.in_flight -= 1
-        if not self.running:
+        if self._grown and not self.running:
+            self._grown = self.peak > 1
             self.running.clear()  # an empty dict keeps the memory of its busiest moment
+            if not self.companion:
+                self.companion.clear()
         if ticket.kind is not None:
             self.kinds.remove(ticket.kind)
         if ticket.tenant is not None:

@@ -41,6 +41,7 @@ class Runtime:
     def __init__(self, limiter: Limiter, journal: Journal, classifier: Classifier) -> None:
         self.limiter, self.journal, self._classifier = limiter, journal, classifier
         self.blocks = Blocks()
+        limiter.shrink_when_idle(self.blocks.recent)
         # The asyncio loops in use, with their waiters, since one can close with tasks unfinished.
         self._loops: dict[Loop, dict[object, Ticket]] = {}
         self._latest: tuple[int, Loop | None] = 0, None  # a thread, and the loop last seen in it
