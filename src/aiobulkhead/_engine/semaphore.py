@@ -37,7 +37,7 @@ class Semaphore:
         self.in_flight = 0  # those that count
         self.peak = 0  # the most running since the governor last reset it
         # A dict that its owner fills only while a call runs, and so cannot safely clear itself.
-        self.companion: dict[Any, Ticket] = self.running
+        self.companion: dict[Any, Any] = self.running
         self._grown = False  # whether they may have held several calls since they were cleared
         self.mean_hold = 0.0
         self.kinds, self.tenants = Holders(), Holders()
