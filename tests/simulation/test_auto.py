@@ -251,3 +251,17 @@ async def test_a_storm_of_timeouts_in_warm_up_walks_the_calls_only_a_few_times(m
     await asyncio.gather(*map(call, range(3000)))
     assert bulkhead.limit < 100
     assert 0 < sum(walked) <= 3 * 3000
+
+
+@on_virtual_time
+async def test_a_backlog_that_arrives_piecemeal_does_not_run_the_limit_up():
+    async def items():
+        for number in range(400):
+            await asyncio.sleep(0.01)
+            yield number
+
+    bulkhead, began = Bulkhead("dep"), time.monotonic()
+    async with bulkhead.map(lambda _: asyncio.sleep(1), items()) as results:
+        async for _ in results:
+            if time.monotonic() - began < 2:
+                assert bulkhead.limit < 100

@@ -50,9 +50,10 @@ class Auto:
 
 class _AutoController:
     __slots__ = (
-        "_blocked", "_ceiling", "_ended", "_in_flight", "_interval", "_kinds", "_law", "_look_at",
-        "_most_ended", "_peak", "_room", "_times", "_tolerance", "kind_limits",
-    )  # fmt: skip
+        *("_backlog_at", "_blocked", "_ceiling", "_ended", "_in_flight", "_interval", "_kinds"),
+        *("_law", "_look_at", "_most_ended", "_peak", "_room", "_times", "_tolerance"),
+        "kind_limits",
+    )
 
     def __init__(self, settings: Auto) -> None:
         self._tolerance = settings.tolerance
@@ -63,7 +64,8 @@ class _AutoController:
         self._times = array("d")
         self._ended: list[str | None] = []
         self._peak = self._blocked = self._in_flight = self._room = 0
-        self._most_ended, self._look_at, self._interval = MEMORY, -math.inf, TICKS[0]
+        self._most_ended, self._interval = MEMORY, TICKS[0]
+        self._look_at = self._backlog_at = -math.inf
 
     @property
     def state(self) -> str:
@@ -105,7 +107,10 @@ class _AutoController:
             self._kinds.blocked.update(load.blocked_by_kind)
         if self._ended:
             self._room = int(HEADROOM * load.peak) + BLIND
-        if not law.limiting and not (load.waiting and load.peak >= load.limit):
+        if load.waiting and load.peak >= load.limit:
+            self._backlog_at = load.now
+        # A backlog takes any room at once, though its queue is empty for a moment after each rise.
+        if not law.limiting and load.now > self._backlog_at + law.timeline.hold:
             law.make_room(load.peak, self._room)
         if load.now >= self._look_at:
             self._look(load)
