@@ -257,11 +257,11 @@ async def test_a_storm_of_timeouts_in_warm_up_walks_the_calls_only_a_few_times(m
 async def test_a_backlog_that_arrives_piecemeal_does_not_run_the_limit_up():
     async def items():
         for number in range(400):
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.02)
             yield number
 
     bulkhead, began = Bulkhead("dep"), time.monotonic()
-    async with bulkhead.map(lambda _: asyncio.sleep(1), items()) as results:
+    async with bulkhead.map(lambda n: asyncio.sleep(1 + n % 7 / 100), items()) as results:
         async for _ in results:
-            if time.monotonic() - began < 2:
-                assert bulkhead.limit < 100
+            if time.monotonic() - began < 2.9:
+                assert bulkhead.limit < 60
