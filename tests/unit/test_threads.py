@@ -12,10 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
+import httpx
 import pytest
 import trio
 
-from aiobulkhead import Bulkhead, BulkheadFull, BulkheadGroup, Decision, Outcome, Quota, Reason
+from aiobulkhead import (
+    Bulkhead,
+    BulkheadFull,
+    BulkheadGroup,
+    BulkheadTransport,
+    Decision,
+    Outcome,
+    Quota,
+    Reason,
+)
 from aiobulkhead._runtime.waiters import current_task
 from tests.support.core_helpers import Spy, assert_whole, fixed, hold, wait_until
 
@@ -321,3 +331,17 @@ def test_trios_deadline_outside_the_block_counts_as_overload_like_asyncios():
 
 async def test_quick_look_up_of_the_current_task_agrees_with_asyncios():
     assert current_task(asyncio.get_running_loop()) is asyncio.current_task() is not None
+
+
+def test_loops_can_come_and_go_while_a_blocking_request_holds_its_share_of_the_total():
+    async def fetch():
+        request = httpx.Request("GET", "http://inner.test")
+        return await (await transport.handle_async_request(request)).aread()
+
+    def answer(request):
+        if request.url.host == "inner.test":
+            return httpx.Response(200, content=b"ok")
+        return httpx.Response(200, content=asyncio.run(fetch()) + asyncio.run(fetch()))
+
+    transport = BulkheadTransport(httpx.MockTransport(answer))
+    assert httpx.Client(transport=transport).get("http://outer.test").content == b"okok"

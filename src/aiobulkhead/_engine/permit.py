@@ -70,7 +70,6 @@ class Ticket(Permit):
     # Set on the way in.
     began: float
     concurrency: int  # calls in flight, itself included
-    loop: Any  # the asyncio loop whose closing would abandon it, or None
     owner: int  # identifies its task or thread, without keeping that alive
 
     cost = FREE
@@ -102,6 +101,7 @@ class Ticket(Permit):
         self.constraint: Any = None  # a Constraint on this call alone
         self.state = NEW
         self.began = 0.0
+        self.loop: Any = None  # the asyncio loop whose closing would abandon it
         self.waiter: Waiter | None = None
         self.latency: float | None = None
         self.outcome: Outcome | None = None
