@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from ._bulkhead import Bulkhead
-from ._engine.permit import Permit
 from ._engine.quota import Quota
 from ._group import BulkheadGroup
+from ._permit import Permit
 from ._policies.aimd import AIMD
 from ._policies.auto import Auto
 from ._policies.fixed import Fixed

@@ -13,11 +13,12 @@ from typing import ParamSpec, TypedDict, TypeVar
 from . import _checks, _shared
 from ._batch import Maps
 from ._decorator import decorate
-from ._engine.permit import Cost, Permit, Ticket
 from ._engine.quota import Quota
+from ._engine.ticket import Ticket
+from ._outcomes.classifier import Classify, ExceptionTypes
+from ._permit import Cost, Permit
 from ._policies.auto import Auto
 from ._policies.protocol import Policy
-from ._runtime.classifier import Classify, ExceptionTypes
 from ._runtime.entry import Entry
 from ._runtime.runtime import Runtime, new_runtime
 from ._runtime.waiters import current_owner

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
-from ._engine.permit import Ticket
+from ._engine.ticket import Ticket
 from ._runtime.entry import Entry
 from ._types import Outcome
 

@@ -7,7 +7,7 @@ import anyio
 
 from . import _checks
 from ._bulkhead import runtime_of
-from ._engine.permit import Ticket
+from ._engine.ticket import Ticket
 from ._group import BulkheadGroup
 from ._http.routes import Routes
 from ._runtime.runtime import Runtime

@@ -25,14 +25,14 @@ from botocore.retries.standard import ThrottledRetryableChecker
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from aiobulkhead import Bulkhead
-from aiobulkhead._outcome import (
+from aiobulkhead._outcomes.defaults import (
     is_hopeless,
     needs_body,
     outcome_of_event,
     outcome_of_exception,
     outcome_of_response,
 )
-from aiobulkhead._retry_after import retry_after_in
+from aiobulkhead._outcomes.waits import retry_after_in
 from examples.postgres import throwaway_postgres
 from tests.support.redis_server import redis_server
 

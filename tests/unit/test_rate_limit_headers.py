@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from aiobulkhead._http.rate_limits.headers import Unit, readings
 from aiobulkhead._http.rate_limits.request import Request, key_digest, model_of
-from aiobulkhead._retry_after import retry_after
+from aiobulkhead._outcomes.waits import retry_after
 
 DATE, EPOCH = "Mon, 01 Jan 2001 00:00:00 GMT", 978307200  # far from our own clock
 

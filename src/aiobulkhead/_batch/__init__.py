@@ -7,7 +7,7 @@
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
-from .._engine.permit import Cost
+from .._permit import Cost
 from .._runtime.runtime import Runtime
 from .._types import Priority
 from .batch import Batch

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks
-from .._engine.permit import Cost
+from .._permit import Cost
 from .._types import Priority
 
 ExceptionTypes = type[Exception] | Collection[type[Exception]]

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Collection
 
-from .._outcome import is_hopeless
-from .._retry_after import retry_after_in
+from .._outcomes.defaults import is_hopeless
+from .._outcomes.waits import retry_after_in
 from .._types import Outcome, is_refusal
 from .options import ExceptionTypes
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._engine.permit import Ticket
+from .._engine.ticket import Ticket
 from .._journal import logger
 from .._runtime.runtime import Runtime
 from .ledger import Job, Ledger, Phase

@@ -8,9 +8,9 @@ from .._types import BulkheadFull, Reason
 from .dry_run import DryRun
 from .events import Observer
 from .governor import Governor
-from .permit import ENDED, HANDED, RUNNING, WAITING, Ticket, Waiter
 from .semaphore import ALARM_SLACK, KIND_FULL, NO_SLOT, Obstacle
 from .shedding import EarlyShedder
+from .ticket import ENDED, HANDED, RUNNING, WAITING, Ticket, Waiter
 
 MOST_QUOTAS_SHOWN = 100  # that hold calls at once, in stats() and the metrics
 

@@ -1,11 +1,11 @@
 """The one form of whatever can hold a call back besides the limit."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import inf
 from typing import Protocol
 
 from .._types import Reason
-from .permit import Ticket
+from .ticket import Ticket
 
 
 class Slots(Protocol):
@@ -36,6 +36,14 @@ class Constraint:
         """Seconds until it is worth asking again: 0 to go now, or inf to wait for a change."""
         cap = self.cap(now)
         return 0.0 if cap is None or slots.in_flight < cap else inf
+
+    def watch(self, wake: Callable[[], None]) -> bool:
+        """For a call's own constraint, which has just delayed it: may its line be set aside?
+
+        If this returns True, the line costs nothing, and is not asked again until the delay is up
+        or `wake` is called. Call that, under the lock, when the delay may have become shorter.
+        """
+        return False
 
     def least_wait(self, ticket: Ticket, now: float) -> float:
         """Seconds that a newcomer is sure to wait, behind those who are queued."""

@@ -5,8 +5,8 @@ from weakref import proxy
 
 from .._types import Reason
 from .constraint import Constraint
-from .permit import Ticket
 from .semaphore import NO_SLOT, Obstacle, Semaphore
+from .ticket import Ticket
 
 
 class DryRun(Constraint):

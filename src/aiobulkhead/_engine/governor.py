@@ -9,8 +9,8 @@ from .._policies.protocol import Policy
 from .._types import ADVICE, Adjustment, Outcome, Reason
 from .._window import Window, quantile
 from .events import Log
-from .permit import Clock, Ticket
 from .semaphore import Semaphore
+from .ticket import Clock, Ticket
 
 DEFAULT_LIMIT = 20
 WINDOW = 100  # calls behind the quantiles and the error rate of stats()

@@ -6,13 +6,14 @@ from math import inf
 from threading import RLock
 from typing import Any, TypeVarTuple
 
+from .._permit import Cost
 from .._types import BulkheadFull, Outcome, Reason, Stats
 from .admission import Admission
 from .constraint import Constraint
 from .events import Observer
 from .governor import Governor, check_bounds
-from .permit import RUNNING, Cost, Ticket, Waiter
 from .quota import by_unit
+from .ticket import RUNNING, Ticket, Waiter
 
 Args = TypeVarTuple("Args")
 

@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar
 
 from .._types import Priority
 from .holders import Holders
-from .permit import Ticket
+from .ticket import Ticket
 
 T = TypeVar("T")
 

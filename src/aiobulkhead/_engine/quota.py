@@ -4,9 +4,10 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from .. import _checks
+from .._permit import Cost
 from .._types import Reason
 from .constraint import Constraint, Slots
-from .permit import Cost, Ticket
+from .ticket import Ticket
 
 ROUNDING = 1e-9  # of a bucket's size: a shortfall this small is an artefact of floating point
 

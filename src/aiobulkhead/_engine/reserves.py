@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from .._types import Priority, Reason
 from .constraint import Constraint, Slots
 from .holders import Holders
-from .permit import NORMAL, Ticket
+from .ticket import NORMAL, Ticket
 
 # The chance that a higher priority finds its headroom used up. Lower leaves more slots idle.
 PRIORITY_MISS_RATE = 0.001

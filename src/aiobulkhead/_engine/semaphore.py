@@ -9,9 +9,9 @@ from weakref import proxy
 from .._types import Reason
 from .constraint import Constraint
 from .holders import Holders
-from .permit import ENDED, NORMAL, Ticket
 from .queue import WaitQueue
 from .reserves import FairShare, Headroom, cannot_wait
+from .ticket import ENDED, NORMAL, Ticket
 
 HOLD_MEMORY = 50  # calls over which the mean hold time is taken
 ALARM_SLACK = 1e-4  # seconds by which an alarm must move up to be worth a wake-up

@@ -3,8 +3,8 @@
 from math import ceil, exp, inf
 
 from .._engine.constraint import Slots
-from .._engine.permit import Ticket
 from .._engine.quota import ROUNDING, Bucket, Quota
+from .._engine.ticket import Ticket
 from .holder import Holder, Lease
 from .ledger import Ask, Grant, Terms
 

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from .._engine.permit import Ticket
+from .._engine.ticket import Ticket
 from .._types import Reason
 from .holder import Holder, Lease
 from .ledger import Ask, Grant, Terms

@@ -10,7 +10,7 @@ import grpc
 from grpc import aio
 
 from .._group import BulkheadGroup
-from .._retry_after import retry_after_in
+from .._outcomes.waits import retry_after_in
 from .._types import BulkheadFull, Outcome, Reason
 from .pushback import push_back
 from .rpc import PUSHBACK, Router, Rpc

@@ -4,7 +4,7 @@ import time
 
 from .._engine.constraint import Constraint, Slots
 from .._engine.limiter import Limiter
-from .._engine.permit import Ticket
+from .._engine.ticket import Ticket
 from .._types import Reason
 
 

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from .. import _checks
 from .._bulkhead import Bulkhead, runtime_of
-from .._engine.permit import RUNNING
+from .._engine.ticket import RUNNING
 from .._group import BulkheadGroup, keep_ticking
 from .._types import Outcome, Priority
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._journal import logger
-from .._retry_after import retry_after
+from .._outcomes.waits import retry_after
 from .._types import BulkheadFull, Outcome
 from .loops import Loop
 from .pause import pause
@@ -104,8 +104,8 @@ class Call:
     def _verdict(
         self, status: int, headers: Mapping[str, str], body: bytes, outcome: Outcome
     ) -> Outcome:
-        if self._claim is not None and self._claim.answered(status, headers, outcome):
-            return Outcome.IGNORE  # a quota explains it, and holds back only those that it covers
+        if self._claim is not None:
+            return self._claim.answered(status, headers, body, outcome)
         if outcome is Outcome.OVERLOAD and self._slot and (seconds := retry_after(headers, body)):
             pause(self._slot.runtime.limiter, seconds)
         return outcome

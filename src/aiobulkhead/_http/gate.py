@@ -96,7 +96,9 @@ class Gate:
         ticket.sent = content_length(headers) if body is None else len(body)
         claim = None
         if self._follows_quotas:
-            claim = follow(runtime.limiter, ticket, method, target, headers, body or b"")
+            claim = ticket.constraint = follow(
+                runtime.limiter, method, target, headers, body or b""
+            )
 
         owner = threading.current_thread() if loop is None else loop.current_task()
         if loop is not None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
-from .._engine.permit import Ticket
-from .._outcome import BODY_PEEK, needs_body, outcome_of_event, outcome_of_response
+from .._engine.ticket import Ticket
+from .._outcomes.defaults import BODY_PEEK, needs_body, outcome_of_event, outcome_of_response
 from .._types import Outcome
 
 EVENT_STREAM = "text/event-stream"

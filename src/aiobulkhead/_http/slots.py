@@ -9,7 +9,7 @@ from math import inf
 
 from .._bulkhead import Bulkhead, runtime_of
 from .._engine.constraint import Constraint
-from .._engine.permit import Ticket
+from .._engine.ticket import Ticket
 from .._runtime.waiters import task_waiter
 from .._types import BulkheadFull, Reason
 from .loops import forget_closed_loops

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from .._engine.constraint import Constraint, Slots
 from .._engine.limiter import Limiter
-from .._engine.permit import Ticket
+from .._engine.ticket import Ticket
 from .._policies.fixed import Fixed
 from .._runtime.fork import after_fork
 from .._runtime.runtime import new_runtime

@@ -15,8 +15,7 @@ class Call(Protocol):
     began: float
     concurrency: int  # calls in flight when it was admitted, itself included
     latency: float | None  # None until the answer, or a stream's first chunk, has come
-    sent: int | None  # bytes in the request, where an adapter knows
-    received: int | None  # bytes in the response, likewise
+    unreachable: bool  # it failed because no connection could be made
     streamed: bool  # the answer is a stream, which holds the slot beyond its latency
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from threading import RLock
 from types import FrameType
 
-from .._engine.permit import RUNNING, Ticket
+from .._engine.ticket import RUNNING, Ticket
 from .._types import Outcome
 
 MOST_RECENT = 32  # blocks left out of the index, which is the most work that one call can find

@@ -2,7 +2,8 @@
 
 from types import TracebackType
 
-from .._engine.permit import NEW, Permit, Ticket
+from .._engine.ticket import NEW, Ticket
+from .._permit import Permit
 from .runtime import Runtime
 
 REUSED = "call acquire() anew for each `with` or `async with`"

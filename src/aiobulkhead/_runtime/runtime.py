@@ -9,13 +9,15 @@ from typing import Any, NoReturn
 
 from .._engine.governor import Governor
 from .._engine.limiter import Limiter
-from .._engine.permit import HANDED, RUNNING, WAITING, Cost, Ticket
 from .._engine.quota import Bucket, Quota, checked_quotas
+from .._engine.ticket import HANDED, RUNNING, WAITING, Ticket
 from .._journal import Journal
+from .._outcomes.classifier import Classifier, Classify, ExceptionTypes
+from .._outcomes.defaults import is_unreachable
+from .._permit import Cost
 from .._policies.protocol import Policy
 from .._types import Outcome, Priority
 from .blocks import Blocks
-from .classifier import Classifier, Classify, ExceptionTypes
 from .fork import after_fork
 from .waiters import (
     AsyncioWaiter,
@@ -151,6 +153,7 @@ class Runtime:
             if exc is not None and ticket.outcome is None and ticket.state == RUNNING:
                 latency = now - ticket.began if ticket.latency is None else ticket.latency
                 ticket.outcome = self.classify(exc, latency)
+                ticket.unreachable = is_unreachable(exc)
         finally:
             self.limiter.release(ticket, now)
 

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from .._bulkhead import Bulkhead
-from .._engine.permit import Ticket
+from .._engine.ticket import Ticket
 from .._http.reply import STREAMING_TYPES, content_length
 from .._http.routes import route_kind
-from .._outcome import outcome_of_status
+from .._outcomes.defaults import outcome_of_status
 from .._types import BulkheadFull, Outcome
 from .inbox import Message, Receive
 from .refusals import DependencyRefusals, refusal_in

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from ..._policies.pacing import Pacer
 from .bucket import Bucket
 from .budget import Budget
 from .headers import Reading, Scope
-from .pacer import Pacer
 from .request import Request
 from .window import Window
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from ..._engine.constraint import Constraint, Slots
 from ..._engine.limiter import Limiter
-from ..._engine.permit import Ticket
-from ..._evidence import lower_case
-from ..._retry_after import LONGEST_PAUSE, retry_after
+from ..._engine.ticket import Ticket
+from ..._outcomes.evidence import lower_case
+from ..._outcomes.waits import LONGEST_PAUSE, retry_after
 from ..._types import Outcome, Reason
+from ..pause import pause
 from ..routes import Routes
 from .account import Account, Answer
 from .headers import readings
@@ -22,20 +23,18 @@ ROUTE_WORDS = 1000  # that are remembered for one host, to tell its routes from 
 
 def follow(
     limiter: Limiter,
-    ticket: Ticket,
     method: str,
     target: str,
     headers: Mapping[str, str],
     body: bytes,
 ) -> "Claim":
-    """Make `ticket` wait for the quotas of its request. `target` is the path and the query."""
+    """What makes a request wait for its quotas. `target` is the path and the query."""
     if (host := _host_of(limiter)) is None:
         limiter.add_constraint(new := _Host())
         host = _host_of(limiter) or new  # if threads race to add one, all take the first
     account = host.account(key_digest(target, headers), model_of(target, body))
     route = host.routes.kind(method, target.partition("?")[0])
-    claim = ticket.constraint = Claim(limiter, host, account, route, Request.of(body))
-    return claim
+    return Claim(limiter, host, account, route, Request.of(body))
 
 
 def _host_of(limiter: Limiter) -> "_Host | None":
@@ -103,8 +102,10 @@ class Claim(Constraint):
     def released(self, ticket: Ticket, now: float) -> None:
         self._account.ended(self._request, now)
 
-    def answered(self, status: int, headers: Mapping[str, str], outcome: Outcome) -> bool:
-        """Learn from a response. True if it is a refusal that a quota explains."""
+    def answered(
+        self, status: int, headers: Mapping[str, str], body: bytes, outcome: Outcome
+    ) -> Outcome:
+        """Learn from a response and the start of its body. Returns what the policy should hear."""
         overload = outcome is Outcome.OVERLOAD
         stated = readings(lower_case(headers))
         # A longer Retry-After than usual is believed only as far as a reset bears it out.
@@ -112,7 +113,11 @@ class Claim(Constraint):
         asked = retry_after(headers, longest=longest) if overload else None
         answer = Answer(status, overload, stated, asked)
         self._limiter.update(self._learn, answer)
-        return self._explained
+        if self._explained:
+            return Outcome.IGNORE  # a quota explains it, and holds back only those that it covers
+        if overload and (seconds := retry_after(headers, body)):
+            pause(self._limiter, seconds)
+        return outcome
 
     def _learn(self, answer: Answer) -> None:
         now = self._limiter.clock.monotonic()

@@ -8,7 +8,7 @@ from datetime import datetime
 from enum import Enum, auto
 from itertools import chain, islice
 
-from ..._retry_after import parse_date, parse_number, server_time
+from ..._outcomes.waits import parse_date, parse_number, server_time
 
 # Seconds. A reset further off is taken for a mistake. The longest real periods are a month.
 LONGEST_RESET = 32 * 86400.0

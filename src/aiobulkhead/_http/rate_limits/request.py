@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..._evidence import estimate_tokens
+from ..._outcomes.evidence import estimate_tokens
 from .headers import Unit, printable
 
 # Tokens that a reply is presumed to have until the quota shows. Its limit is often 20 times more.

@@ -1,38 +1,19 @@
-"""One call: as its caller holds it, and as the engine keeps it."""
+"""One call, as the engine keeps it."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any, Final, Protocol
 
+from .._permit import Cost, Permit
 from .._types import BulkheadFull, Outcome, Priority
-
-Cost = float | Mapping[str, float]
 
 NORMAL: Final = Priority.NORMAL  # a global is quicker to look up than an enum's member
 FREE: Final[Mapping[str, float]] = MappingProxyType({})
 
 # A ticket's states. HANDED: it has been given a slot, and its waiter has yet to wake.
 NEW, WAITING, HANDED, RUNNING, ENDED = range(5)
-
-
-class Permit(ABC):
-    """What `async with bulkhead as permit` and `with bulkhead as permit` give."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def report(self, outcome: Outcome) -> None:
-        """Say how the call went. The first `outcome` reported also stops the latency clock."""
-
-    @abstractmethod
-    def charge(self, cost: Cost) -> None:
-        """Replace the call's `cost` with the true one: a number, or a mapping by unit.
-
-        The quotas get back what was overestimated, and later calls wait for what was not.
-        """
 
 
 class Waiter(Protocol):
@@ -78,6 +59,7 @@ class Ticket(Permit):
     sent: int | None = None
     received: int | None = None
     streamed = False
+    unreachable = False  # it failed because no connection could be made
     claim: Any = None  # whatever its own constraint knows of it
 
     # Set if it cannot go at once.

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from ._evidence import BODY_PEEK as BODY_PEEK
-from ._evidence import Evidence, evidence_of_exception, evidence_of_response, lower_case
-from ._rules import OVERLOAD_STATUSES, Meaning, meaning_of
-from ._types import Outcome, causes, is_refusal
+from .._types import Outcome, causes, is_refusal
+from .evidence import BODY_PEEK as BODY_PEEK
+from .evidence import Evidence, evidence_of_exception, evidence_of_response, lower_case
+from .rules import OVERLOAD_STATUSES, Meaning, meaning_of
 
 _BY_GRAVITY = (Outcome.IGNORE, Outcome.SUCCESS, Outcome.FAILURE, Outcome.OVERLOAD)
 # A model that writes these words has its quotes escaped, and so does not match.
@@ -53,6 +53,15 @@ def outcome_of_exception(
     if not isinstance(exc, Exception) or is_refusal(exc):
         return Outcome.IGNORE
     return _outcome_of(evidence_of_exception(exc))
+
+
+def is_unreachable(exc: BaseException) -> bool:
+    """Whether `exc`, or what it was raised from, says that no connection could be made."""
+    return any(
+        type(cause) in (ConnectionError, ConnectionRefusedError)
+        or type(cause).__name__ == "ConnectError"
+        for cause in causes(exc)
+    )
 
 
 def is_hopeless(exc: BaseException) -> bool:

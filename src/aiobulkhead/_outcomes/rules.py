@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from ._evidence import Evidence, estimate_tokens
+from .evidence import Evidence, estimate_tokens
 
 
 class Meaning(Enum):

@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from ._evidence import Evidence, evidence_of_exception, evidence_of_response
-from ._types import BulkheadFull, causes
+from .._types import BulkheadFull, causes
+from .evidence import Evidence, evidence_of_exception, evidence_of_response
 
 LONGEST_PAUSE = 300.0  # seconds; a server's mistake must not close a host for a day
 SECONDARY_LIMIT_PAUSE = 60.0  # what GitHub asks for when it names no time

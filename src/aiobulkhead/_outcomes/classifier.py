@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 
 from .. import _checks
 from .._journal import logger
-from .._outcome import outcome_of_exception
 from .._types import Outcome
 from .._window import Window, quantile
+from .defaults import outcome_of_exception
 
 Classify = Callable[[Exception], Outcome | None]
 ExceptionTypes = type[BaseException] | Collection[type[BaseException]]

@@ -1,0 +1,1 @@
+"""What an error or a response means, and how long it asks a caller to wait."""
