@@ -70,7 +70,8 @@ class ServerInterceptor(aio.ServerInterceptor):
         exempt: Methods ("/shop.Orders/Get") and services ("/shop.Orders") that bypass the limit.
             By default, the standard health service.
         retry_after: Seconds for the trailer `grpc-retry-pushback-ms`, when no quota gives the
-            true wait.
+            true wait. By default such a refusal has no trailer, and the client uses its own
+            back-off.
         **options: `BulkheadGroup`'s, for the new group. A call never waits past its deadline.
     """
 
@@ -83,13 +84,15 @@ class ServerInterceptor(aio.ServerInterceptor):
         kind: Callable[[HandlerCallDetails], str | None] | None = None,
         tenant: Callable[[HandlerCallDetails], Hashable] | None = None,
         exempt: Iterable[str] = ("/grpc.health.v1.Health",),
-        retry_after: float = 0.02,
+        retry_after: float | None = None,
         **options: Unpack[GroupOptions],
     ) -> None:
         self.group = group_for(group, options)
         self._router = Router(self.group, "grpc-server", key, priority, kind, tenant)
         self._exempt = bare_paths(exempt)
-        self._retry_after = _checks.number("retry_after", retry_after)
+        if retry_after is not None:
+            _checks.number("retry_after", retry_after)
+        self._retry_after = retry_after
         self._log = DependencyRefusals()
 
     async def intercept_service(

@@ -1,6 +1,7 @@
 """The interceptors on a real grpc.aio server and channel, over loopback. Messages are bytes."""
 
 import asyncio
+import json
 import logging
 import pickle
 import threading
@@ -60,6 +61,8 @@ class Service:
                 yield StatusCode[value], "mine"
             elif word == "code":
                 context.set_code(StatusCode[value])
+            elif word == "too-large":
+                context.set_details("Received message larger than max (9 vs. 1)")
             elif word == "pushback":
                 yield StatusCode.RESOURCE_EXHAUSTED, "busy", ((PUSHBACK, value),)
             elif word == "bug":
@@ -159,7 +162,7 @@ async def running(side, style="native", **options):
         server = aio.server(threads, interceptors=on_server)
         for name in ("t.Test", "grpc.health.v1.Health"):
             server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
-        target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        service.target = target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         try:
             async with aio.insecure_channel(target, interceptors=on_client) as service.channel:
@@ -189,7 +192,7 @@ async def test_the_excess_is_resource_exhausted_and_never_runs(side, style, shap
         assert await service.call(shape) == [b"said"]
     assert is_refusal(error) == (side == "client")
     if side == "server":
-        assert "bulkhead" not in error.details() and error.trailing_metadata()[PUSHBACK] == "20"
+        assert "bulkhead" not in error.details() and PUSHBACK not in error.trailing_metadata()
     assert (service.spy.outcomes, errors_in(caplog)) == (["success"] * 2, [])
 
 
@@ -200,6 +203,7 @@ async def test_the_status_gives_the_outcome_and_reaches_the_caller_unchanged(sid
         "abort=UNAVAILABLE": (StatusCode.UNAVAILABLE, "overload"),
         "say abort=RESOURCE_EXHAUSTED": (StatusCode.RESOURCE_EXHAUSTED, "overload"),
         "code=INTERNAL": (StatusCode.INTERNAL, "failure"),
+        "too-large code=RESOURCE_EXHAUSTED": (StatusCode.RESOURCE_EXHAUSTED, "failure"),
         "say bug": (StatusCode.UNKNOWN, "failure"),
     }
     if style == "thread" and shape.endswith("stream"):
@@ -216,7 +220,7 @@ async def test_a_dependencys_refusal_is_resource_exhausted_and_no_sample(style, 
         for script in ("depend", "say depend"):
             error = await service.failure(shape, script)
             assert error.code() == StatusCode.RESOURCE_EXHAUSTED
-            assert "secret" not in str(error) and PUSHBACK in error.trailing_metadata()
+            assert "secret" not in str(error) and PUSHBACK not in error.trailing_metadata()
         assert (await service.failure(shape, "depend=answer")).code() == StatusCode.UNAVAILABLE
     assert service.spy.outcomes == errors_in(caplog) == []
     assert f"'/t.Test/{shape}' failed because its dependency 'secret-dependency'" in caplog.text
@@ -247,6 +251,39 @@ async def test_the_servers_quota_sets_the_pushback_at_once_if_the_deadline_is_to
         await service.call("unary_unary")
         error = await service.failure("unary_unary", timeout=600)
     assert 3_500_000 < int(error.trailing_metadata()[PUSHBACK]) <= 3_600_000
+
+
+@every_style
+@pytest.mark.parametrize(("seconds", "sent"), [(0, "0"), (0.25, "250"), (1e12, "2147483647")])
+async def test_a_server_given_retry_after_sends_it_with_every_refusal(style, seconds, sent):
+    async with running("server", style, retry_after=seconds) as service:
+        errors = [await service.failure("unary_unary", "depend")]
+        service.bulkhead.pin(0)
+        errors += [await service.failure(shape) for shape in SHAPES]
+    assert [error.trailing_metadata()[PUSHBACK] for error in errors] == [sent] * 5
+
+
+async def test_a_server_that_knows_no_wait_leaves_the_client_its_own_back_off():
+    arrivals = []
+
+    def key(details):
+        arrivals.append(time.monotonic())
+        return "grpc-server"
+
+    policy = {
+        "maxAttempts": 3,
+        "initialBackoff": "0.1s",
+        "maxBackoff": "1s",
+        "backoffMultiplier": 2,
+        "retryableStatusCodes": ["RESOURCE_EXHAUSTED"],
+    }
+    config = json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": policy}]})
+    async with running("server", key=key) as service:
+        service.bulkhead.pin(0)
+        async with aio.insecure_channel(service.target, [("grpc.service_config", config)]) as retry:
+            code = await retry.unary_unary("/t.Test/unary_unary")(b"say").code()
+    assert (code, len(arrivals)) == (StatusCode.RESOURCE_EXHAUSTED, 3)
+    assert arrivals[-1] - arrivals[0] > 0.2  # 0.1 s and 0.2 s, less 20% of jitter
 
 
 @every_setup

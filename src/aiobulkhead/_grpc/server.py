@@ -1,6 +1,7 @@
-"""One call on the server: its handler, wrapped in a function of the same sort.
+"""One call on the server: the application's handler, wrapped so that it runs in a slot.
 
-grpc runs a handler as a coroutine, as an async generator or on a thread, by its sort.
+grpc inspects a handler to decide whether to run it as a coroutine, as an async generator or on a
+thread, so the wrapper has to be the same kind of function as the handler.
 """
 
 import asyncio
@@ -20,6 +21,10 @@ from .._types import BulkheadFull, Outcome
 from .rpc import PUSHBACK, Rpc
 
 REFUSAL = "The service is overloaded. Try again later."
+# The trailer is a signed 32-bit integer. A client that cannot parse it never retries.
+LONGEST_PUSHBACK_MS = 2**31 - 1
+
+Trailers = tuple[tuple[str, str], ...]
 
 _SHAPES: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
     (False, False): ("unary_unary", grpc.unary_unary_rpc_method_handler),
@@ -29,28 +34,34 @@ _SHAPES: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
 }
 
 
-class Context:
+class WatchedContext:
     """Stands in for the servicer's context, to see the status and the messages that pass."""
 
     def __init__(self, context: Any, rpc: Rpc | None) -> None:
         self._context, self._rpc = context, rpc
-        self.status: tuple[grpc.StatusCode, str] | None = None
-        self.refusal: BulkheadFull | None = None  # one that the handler answered by itself
+        self.status_code = grpc.StatusCode.OK
+        self.status_details = ""
+        # A dependency's refusal that the handler caught, and answered with a status of its own.
+        self.refusal: BulkheadFull | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
 
     def abort(self, code: grpc.StatusCode, details: str = "", *args: Any, **kwargs: Any) -> Any:
-        self._note(code, details)
+        self._note_status(code, details)
         return self._context.abort(code, details, *args, **kwargs)
 
     def abort_with_status(self, status: grpc.Status) -> Any:
-        self._note(status.code, status.details)
+        self._note_status(status.code, status.details)
         return self._context.abort_with_status(status)
 
     def set_code(self, code: grpc.StatusCode) -> None:
-        self._note(code, "")
+        self._note_status(code, "")
         self._context.set_code(code)
+
+    def set_details(self, details: str) -> None:
+        self.status_details = details
+        self._context.set_details(details)
 
     async def read(self) -> Any:
         request = await self._context.read()
@@ -63,18 +74,23 @@ class Context:
             self._rpc.saw_response()
         await self._context.write(message)
 
-    def _note(self, code: grpc.StatusCode, details: str) -> None:
-        self.status = None if code is grpc.StatusCode.OK else (code, details)
+    def _note_status(self, code: grpc.StatusCode, details: str) -> None:
+        self.status_code, self.status_details = code, details or self.status_details
         self.refusal = refusal_in(sys.exception())
 
 
 class ServerCall:
     def __init__(
-        self, handler: Any, method: str, rpc: Rpc | None, pushback: float, log: DependencyRefusals
+        self,
+        handler: Any,
+        method: str,
+        rpc: Rpc | None,
+        retry_after: float | None,
+        log: DependencyRefusals,
     ) -> None:
         """`rpc` is None for a call that bypasses the limit."""
         self._handler, self._method, self._rpc = handler, method, rpc
-        self._pushback, self._log = pushback, log
+        self._retry_after, self._log = retry_after, log
         shape = bool(handler.request_streaming), bool(handler.response_streaming)
         attribute, self._new_handler = _SHAPES[shape]
         self._behavior = getattr(handler, attribute)
@@ -99,7 +115,7 @@ class ServerCall:
         )
 
     def _after_task(self, _: object) -> None:
-        """For a generator that grpc dropped, or a function that never got its thread."""
+        """Free the slot of a generator that grpc dropped, or of a handler that never ran."""
         self._is_over = True
         if self._rpc is not None and not self._on_thread:
             self._rpc.end(asyncio.CancelledError())
@@ -112,7 +128,7 @@ class ServerCall:
             response = await self._behavior(request, watched)
         except BaseException as exc:
             if self._end(watched, exc):
-                await context.abort(*self._refusal(self._pushback))
+                await context.abort(*self._refusal())
             raise
         self._end(watched, None)
         return response
@@ -127,32 +143,32 @@ class ServerCall:
                     yield response
         except BaseException as exc:
             if self._end(watched, exc):
-                await context.abort(*self._refusal(self._pushback))
+                await context.abort(*self._refusal())
             raise
         self._end(watched, None)
 
-    async def _enter(self, request: Any, context: Any) -> tuple[Any, Context]:
+    async def _enter(self, request: Any, context: Any) -> tuple[Any, WatchedContext]:
         if (rpc := self._rpc) is not None:
             try:
                 await rpc.admit(context.time_remaining())
             except BulkheadFull as full:
                 try:
-                    await context.abort(*self._refusal(full.retry_after or self._pushback))
-                except aio.InternalError:  # its deadline came first, which older grpc would log
+                    await context.abort(*self._refusal(full.retry_after))
+                except aio.InternalError:  # the deadline has passed; older grpc would log this
                     raise asyncio.CancelledError from None
             if self._handler.request_streaming:
                 request = rpc.timed_async(request)
-        return request, Context(context, rpc)
+        return request, WatchedContext(context, rpc)
 
     # On a thread.
 
     async def _admit_for_thread(self) -> Callable[..., Any]:
-        """Wait here, where it takes no thread. grpc cancels this at the deadline."""
+        """Wait for a slot on the event loop, using no thread. grpc cancels this at the deadline."""
         try:
             if self._rpc is not None:
                 await self._rpc.admit(None)
         except BulkheadFull as full:
-            status = self._refusal(full.retry_after or self._pushback)
+            status = self._refusal(full.retry_after)
 
             async def refuse(request: Any, context: Any) -> None:
                 await context.abort(*status)
@@ -192,23 +208,23 @@ class ServerCall:
         else:
             self._end(watched, None)
 
-    def _enter_thread(self, request: Any, context: Any) -> tuple[Any, Context]:
-        self._on_thread = True  # it runs on after a cancellation, and so keeps its slot
+    def _enter_thread(self, request: Any, context: Any) -> tuple[Any, WatchedContext]:
+        self._on_thread = True  # a thread cannot be cancelled, so it keeps its slot until it ends
         if self._rpc is not None and self._handler.request_streaming:
             request = self._rpc.timed(request)
-        return request, Context(context, self._rpc)
+        return request, WatchedContext(context, self._rpc)
 
     def _refuse_from_thread(self, context: Any) -> None:
-        """Not with `abort`, which can hang a call whose last message is still being sent."""
-        code, details, trailers = self._refusal(self._pushback)
+        """Set the status by hand: `abort` can hang while the last message is being sent."""
+        code, details, trailers = self._refusal()
         context.set_code(code)
         context.set_details(details)
         context.set_trailing_metadata(trailers)
 
-    # On either.
+    # On the event loop or a thread.
 
-    def _end(self, context: Context, exc: BaseException | None) -> bool:
-        """Free the slot. True if `exc` is a dependency's refusal, which we are to answer."""
+    def _end(self, context: WatchedContext, exc: BaseException | None) -> bool:
+        """Free the slot. Returns True if the handler raised a dependency's refusal."""
         rpc, raised = self._rpc, None if isinstance(exc, aio.AbortError) else refusal_in(exc)
         if refusal := raised or context.refusal:
             self._log.note(rpc.bulkhead if rpc else None, self._method, refusal)
@@ -217,8 +233,8 @@ class ServerCall:
         if rpc is not None:
             if refusal:
                 rpc.end(outcome=Outcome.IGNORE)
-            elif context.status is not None:
-                code, details = context.status
+            elif context.status_code is not grpc.StatusCode.OK:
+                code, details = context.status_code, context.status_details
                 rpc.end(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), details))
             elif isinstance(exc, aio.InternalError):  # a write to a client that has left
                 rpc.end(asyncio.CancelledError())
@@ -226,7 +242,13 @@ class ServerCall:
                 rpc.end(exc)
         return raised is not None
 
-    def _refusal(self, seconds: float) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
-        """The arguments for `abort`."""
-        pushback = math.ceil((seconds if seconds < math.inf else self._pushback) * 1000)
-        return grpc.StatusCode.RESOURCE_EXHAUSTED, REFUSAL, ((PUSHBACK, str(pushback)),)
+    def _refusal(self, known_wait: float | None = None) -> tuple[grpc.StatusCode, str, Trailers]:
+        """The arguments for `abort`.
+
+        A pushback replaces the client's own back-off, so none is sent on a guess.
+        """
+        seconds = known_wait if known_wait and known_wait < math.inf else self._retry_after
+        trailers: Trailers = ()
+        if seconds is not None:
+            trailers = ((PUSHBACK, str(math.ceil(min(seconds * 1000, LONGEST_PUSHBACK_MS)))),)
+        return grpc.StatusCode.RESOURCE_EXHAUSTED, REFUSAL, trailers
