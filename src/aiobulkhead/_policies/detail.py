@@ -8,7 +8,7 @@ from .._types import Outcome
 from .protocol import Controller, Load
 
 
-class Call(Protocol):
+class AdmittedCall(Protocol):
     """An admitted call. It is the caller's live permit, so copy from it and do not keep it."""
 
     kind: str | None  # comes from outside: whoever keeps figures by kind bounds them
@@ -21,7 +21,7 @@ class Call(Protocol):
 
 @dataclass(slots=True)
 class DetailedLoad(Load):
-    calls: Callable[[], Iterable[Call]]  # those in flight; takes time in proportion
+    calls: Callable[[], Iterable[AdmittedCall]]  # those in flight; takes time in proportion
     in_flight_by_kind: Mapping[str | None, int]
     blocked_by_kind: Mapping[str | None, int]  # since the last tick, by the kind's own limit
 
@@ -38,5 +38,17 @@ class DetailedController(Controller, Protocol):
     def baseline(self) -> float | None:
         """The unloaded latency in seconds, once it is known."""
 
-    def observe(self, call: Call, latency: float, held: float, outcome: Outcome) -> None:
+    def observe(self, call: AdmittedCall, latency: float, held: float, outcome: Outcome) -> None:
         """Take note of a finished call. Calls that ended in `IGNORE` are left out."""
+
+
+@runtime_checkable
+class GapController(Protocol):
+    """A controller that can tell when one call at a time is still too many."""
+
+    @property
+    def wants_fewer(self) -> bool:
+        """Whether calls queue, are pushed back or cannot connect even at a limit of 1.
+
+        Read after each tick. With `min_limit=0`, the bulkhead then leaves gaps between calls.
+        """

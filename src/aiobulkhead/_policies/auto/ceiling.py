@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from ..._types import Outcome
-from ..detail import Call
+from ..detail import AdmittedCall
 from ..protocol import Load
 from .attribution import FEWEST, MEMORY, Attribution, Sample
 
@@ -72,7 +72,7 @@ class Ceiling:
         """The ceiling, or where it is coming back to."""
         return max(self.limit, self._rebound)
 
-    def succeeded(self, call: Call, held: float) -> None:
+    def succeeded(self, call: AdmittedCall, held: float) -> None:
         successes, concurrency = self._successes, call.concurrency
         successes.calls += 1
         successes.total += concurrency
@@ -80,7 +80,7 @@ class Ceiling:
         self._held += held
         self._began = call.began
 
-    def failed(self, call: Call, held: float, outcome: Outcome) -> None:
+    def failed(self, call: AdmittedCall, held: float, outcome: Outcome) -> None:
         slow = held > SLOW * self.hold > 0
         sort = FAILURES if outcome is Outcome.FAILURE else TIMEOUTS if slow else REFUSALS
         if sort not in self._sorts:

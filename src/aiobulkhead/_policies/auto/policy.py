@@ -12,7 +12,7 @@ from typing import cast
 
 from ... import _checks
 from ..._types import Outcome
-from ..detail import Call, DetailedLoad
+from ..detail import AdmittedCall, DetailedLoad
 from ..protocol import Controller, Decision, Load
 from .ceiling import Ceiling
 from .kinds import Kinds
@@ -76,6 +76,10 @@ class _AutoController:
         return min(self._interval, self._ceiling.interval)
 
     @property
+    def wants_fewer(self) -> bool:
+        return self._ceiling.limit < 2
+
+    @property
     def baseline(self) -> float | None:
         if self._law.state == "warming up":
             return None
@@ -83,9 +87,9 @@ class _AutoController:
 
     def record(self, began: float, latency: float, held: float, outcome: Outcome) -> None:
         call = SimpleNamespace(began=began, kind=None, concurrency=self._in_flight)
-        self.observe(cast(Call, call), latency, held, outcome)
+        self.observe(cast(AdmittedCall, call), latency, held, outcome)
 
-    def observe(self, call: Call, latency: float, held: float, outcome: Outcome) -> None:
+    def observe(self, call: AdmittedCall, latency: float, held: float, outcome: Outcome) -> None:
         if outcome is not _SUCCESS:
             self._ceiling.failed(call, held, outcome)
             return
