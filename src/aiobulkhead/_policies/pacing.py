@@ -1,87 +1,149 @@
-"""Spacing the requests to a site that refuses some and states no quota.
+"""Gaps between calls, for when one call at a time is still too many.
 
-A limit on concurrency cannot go below one slot, which may still be too fast. A *stall* is a run of
-refusals, during which requests back off. When stalls take up most of the time, the site's rate is
-the requests that it accepted from the end of one to the end of the next. The pacer keeps to that
-rate and then speeds up, ever faster as in CUBIC, until it is refused again or is not needed.
+`Backoff` is the mechanism: a gap that grows while calls fail, up to a bound, and closes when they
+succeed. `Pacer` adds a memory to it, for a server whose refusals keep coming back: the rate that
+the server accepted in between. Neither reads a clock. Times are seconds, on the caller's clock.
 """
 
 import math
 
+
+class Backoff:
+    """Exponential back-off for a whole stream of calls, and a slow start out of it, as in TCP.
+
+    Ask `wait` before each call, and tell it of each call that is `sent` and how that ended.
+
+    Args:
+        first: The gap after one failure.
+        longest: The bound on the gap, so a probe always follows.
+        growth: Each further failure multiplies the gap by this.
+    """
+
+    __slots__ = ("_counted_from", "_credit", "_grown_at", "first", "gap", "growth", "longest")
+
+    def __init__(self, first: float, longest: float, growth: float = 2.0) -> None:
+        self.first, self.longest, self.growth = first, longest, growth
+        self.gap = 0.0  # 0 while calls go freely
+        self._credit = 0  # calls that may skip the gap, earned by successes
+        self._counted_from = self._grown_at = -math.inf
+
+    def wait(self, now: float) -> float:
+        """Seconds until the next call may go."""
+        if self._credit or not self.gap:
+            return 0.0
+        return max(0.0, self._counted_from + self.gap - now)
+
+    def sent(self, now: float) -> None:
+        self._counted_from, self._credit = now, max(0, self._credit - 1)
+
+    def failed(self, sent: float, now: float) -> None:
+        """A call that went out at `sent` has failed. The gap counts from now."""
+        self._credit = 0
+        # A call sent before the gap last grew says nothing of the new gap, so a wave counts once.
+        if sent >= self._grown_at:
+            self.gap = min(self.longest, max(self.first, self.gap * self.growth))
+            self._counted_from = self._grown_at = now
+
+    def succeeded(self) -> None:
+        """Halve the gap, and let two calls skip it. While calls succeed, nobody waits for long."""
+        self.gap /= 2
+        self._credit += 2
+        if self.gap < self.first / 4:
+            self.reset()
+
+    def reset(self) -> None:
+        """Close the gap at once."""
+        self.gap, self._credit = 0.0, 0
+
+
 # Refusals in a row that make a stall. With fewer, stray 503s make them; more are more waste.
 STALL = 4
-# Seconds between requests in a stall: at first, and at most. It doubles with each refusal.
+# Seconds between requests in a stall: at first, and at most.
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.1, 30.0
-# Seconds between paced requests, at most. A site that seems slower than this had an outage.
+# A stall of paced requests backs off by this part of their gap at first, or by these seconds if
+# that is less. More overshoots the moment when the server has room; less wastes requests.
+RETRY_PART, LONGEST_RETRY = 0.25, 1.5
+# Seconds between paced requests, at most. A server that seems slower than this had an outage.
 LONGEST_GAP = 60.0
 # The nth success in a row shortens the gap by n times this. More is refused more often; less is
-# slower to find that the site allows more.
+# slower to find that the server allows more.
 SPEEDUP = 0.0005
-# The first gap includes our own backing off, so each success also takes this part off it until the
-# site refuses again. With none, a small job at three requests a second takes a quarter longer.
-HASTE = 0.1
+# The first estimate includes our own backing off, so each success also takes this part off it
+# until the next stall. With none, a small job at three requests a second takes a quarter longer.
+FIRST_SPEEDUP = 0.1
+LATENCY_MEMORY = 4  # successes over which latency is averaged
 
 
 class Pacer:
+    """Keeps requests to the rate of a server that refuses some and does not say what it allows.
+
+    A *stall* is a run of refusals, during which requests back off. A *cycle* lasts from the end of
+    one stall to the end of the next. The server's allowance was spent at both ends, so the requests
+    that it accepted in between are its rate. If a stall takes up most of a cycle, the pacer keeps
+    to that rate. It then speeds up, ever faster as in CUBIC, until it stalls or is not needed.
+    """
+
     def __init__(self) -> None:
-        self.gap = 0.0  # seconds between requests, once the site's rate is known
-        self._backoff = 0.0
-        self._credit = 0  # requests that may skip the backoff
-        self._stalled = self._hasty = False
+        self.gap = 0.0  # seconds between requests, once the server's rate is known
+        self._backoff = Backoff(FIRST_BACKOFF, LONGEST_BACKOFF)
+        self._stalled = False
+        self._first_estimate = False  # whether `gap` has yet to be tested by a stall
         self._refusals = 0  # in a row
-        self._successes = 0  # since the last stall
+        self._successes = 0  # in this cycle
         self._latency = 0.0
-        self._last_sent = self._last_success = self._last_backoff = -math.inf
-        self._recovered = self._closed_until = -math.inf
+        self._cycle_began = self._last_sent = self._last_success = self._closed_until = -math.inf
 
     def wait(self, now: float) -> float:
-        spacing = self._backoff
-        if self.gap and not self._stalled:
-            spacing = self.gap
-        elif self._credit:
-            spacing = 0
-        return max(0, self._last_sent + spacing - now, self._closed_until - now)
+        """Seconds until the next request may go."""
+        paced = self.gap and not self._stalled
+        spacing = self._last_sent + self.gap - now if paced else self._backoff.wait(now)
+        return max(0.0, spacing, self._closed_until - now)
 
     def sent(self, now: float) -> None:
-        self._last_sent, self._credit = now, max(0, self._credit - 1)
+        self._last_sent = now
+        self._backoff.sent(now)
 
     def refused(self, sent: float, asked: float | None, now: float) -> None:
+        """The request that went out at `sent` was refused. `asked` is its Retry-After."""
         self._refusals += 1
         if asked and not self.gap:
-            self._stalled = True  # the host's pause does the backing off
-        elif self.gap or self._backoff or self._refusals >= STALL:
-            self._closed_until = max(self._closed_until, now + (asked or 0))
+            self._stalled = True  # the caller's own pause does the backing off
+        elif self.gap or self._backoff.gap or self._refusals >= STALL:
             self._stalled = True
-            if sent >= self._last_backoff:  # those sent earlier say nothing of the new spacing
-                backoff = max(2 * self._backoff, min(self.gap / 4, 1.5), FIRST_BACKOFF)
-                self._backoff, self._last_backoff = min(backoff, LONGEST_BACKOFF), now
+            self._closed_until = max(self._closed_until, now + (asked or 0))
+            self._backoff.first = max(FIRST_BACKOFF, min(RETRY_PART * self.gap, LONGEST_RETRY))
+            self._backoff.failed(sent, now)
 
     def accepted(self, sent: float, now: float) -> None:
-        self._latency += (now - sent - self._latency) / (4 if self._latency else 1)
-        # While calls were being served, a cap on concurrency may explain the refusals.
+        self._latency += (now - sent - self._latency) / (LATENCY_MEMORY if self._latency else 1)
+        # While requests were being served, a cap on concurrency may explain the refusals.
         if self._stalled and (self.gap or sent > self._last_success):
-            self._end_stall(sent)
+            self._end_cycle(sent)
         self._refusals, self._last_success = 0, now
         self._successes += 1
-        # As in TCP's slow start, each success lets two more go, until the backoff has melted away.
         if self.gap:
-            self._credit = 0
-            self.gap *= 1 - min(0.5, SPEEDUP * self._successes + HASTE * self._hasty)
-            if self.gap < self._latency / 2:  # a limit on concurrency can do the rest
-                self.gap = self._backoff = 0
-        elif self._backoff >= FIRST_BACKOFF / 2:
-            self._backoff, self._credit = self._backoff / 2, self._credit + 2
+            self._speed_up()
         else:
-            self._backoff, self._credit, self._stalled = 0, 0, False
+            self._backoff.succeeded()
+            self._stalled = self._stalled and self._backoff.gap > 0
 
-    def _end_stall(self, at: float) -> None:
-        cycle = at - self._recovered
+    def _speed_up(self) -> None:
+        part = SPEEDUP * self._successes + (FIRST_SPEEDUP if self._first_estimate else 0)
+        self.gap *= 1 - min(0.5, part)
+        if self.gap < self._latency / 2:  # a limit on concurrency can do the rest
+            self.gap = 0.0
+            self._backoff.reset()
+
+    def _end_cycle(self, at: float) -> None:
+        cycle, stall = at - self._cycle_began, at - self._last_success
         interval = cycle / max(1, self._successes)
         if self.gap:
-            # The cycle may hold idle time. After haste, only the stall shows how far it overshot.
-            most = at - self._last_success + self._latency if self._hasty else 2 * self.gap
-            self.gap, self._hasty = min(interval, most, LONGEST_GAP), False
-        elif at - self._last_success > cycle / 2 and self._latency < interval < LONGEST_GAP:
-            self.gap, self._hasty = interval, True
-        self._backoff /= 4 if self.gap else 1  # the next stall starts at half of where this ended
-        self._stalled, self._recovered, self._successes = False, at, 0
+            # The cycle may hold idle time, so it only bounds the gap. After the quick speed-up of
+            # a first estimate, the stall shows how far that overshot.
+            most = stall + self._latency if self._first_estimate else 2 * self.gap
+            self.gap, self._first_estimate = min(interval, most, LONGEST_GAP), False
+        elif stall > cycle / 2 and self._latency < interval < LONGEST_GAP:
+            self.gap, self._first_estimate = interval, True
+        if self.gap:
+            self._backoff.gap /= 4  # so the next stall starts at half of where this one ended
+        self._stalled, self._cycle_began, self._successes = False, at, 0
