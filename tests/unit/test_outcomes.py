@@ -3,13 +3,17 @@ from contextlib import suppress
 
 import aiohttp
 import anthropic
+import gevent
 import httpx
 import httpx2
 import openai
+import psycopg
 import psycopg_pool
 import pytest
 import redis
 import sqlalchemy.exc
+import trio
+import urllib3
 
 from aiobulkhead import Bulkhead, BulkheadFull, Outcome, is_refusal
 from tests.support.core_helpers import Spy, assert_whole, call
@@ -61,6 +65,10 @@ class HostileTimeout(Hostile):
     pass
 
 
+class RetryError(Exception):
+    """As tenacity's, which is raised from the last attempt's error."""
+
+
 REFUSAL = BulkheadFull("other", 1)
 DEFAULTS = {
     Outcome.OVERLOAD: [
@@ -76,6 +84,10 @@ DEFAULTS = {
         sqlalchemy.exc.TimeoutError(),
         psycopg_pool.PoolTimeout(),
         HostileTimeout(),
+        gevent.Timeout(),
+        trio.TooSlowError(),
+        sqlalchemy.exc.InternalError("COMMIT", {}, psycopg.errors.TransactionTimeout()),
+        raised_from(RetryError(), TimeoutError()),
         ExceptionGroup("", [KeyError(), TimeoutError(), REFUSAL]),
     ],
     Outcome.FAILURE: [
@@ -87,6 +99,10 @@ DEFAULTS = {
         redis.ConnectionError(),
         sqlalchemy.exc.OperationalError("SELECT 1", {}, OSError()),
         Hostile(),
+        urllib3.exceptions.TimeoutStateError(),
+        sqlalchemy.exc.InternalError("", {}, psycopg.errors.IdleInTransactionSessionTimeout()),
+        raised_from(ValueError(), TimeoutError()),
+        raised_from(CYCLE := RetryError(), CYCLE),
     ],
     Outcome.IGNORE: [
         REFUSAL,
@@ -94,6 +110,7 @@ DEFAULTS = {
         ExceptionGroup("", [REFUSAL]),
         asyncio.CancelledError(),
         GeneratorExit(),
+        gevent.GreenletExit(),
     ],
 }
 

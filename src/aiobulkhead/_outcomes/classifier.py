@@ -14,32 +14,33 @@ from .defaults import outcome_of_exception
 Classify = Callable[[Exception], Outcome | None]
 ExceptionTypes = type[BaseException] | Collection[type[BaseException]]
 
-# A call cancelled after this many times the p95 of successes met a deadline outside the block.
+# A cancelled call counts as overload if it ran for this many times the p95 of successful calls,
+# since a timeout around the block is then the likely cause.
 OVERDUE_FACTOR = 3
-# Seconds. Anything shorter may be one slow turn of the event loop.
+# Seconds. A call cancelled sooner is never overload: one slow turn of the event loop takes as long.
 OVERDUE_FLOOR = 0.02
 # Fewer successes than this do not show how long calls usually take.
 FEWEST_SUCCESSES = 5
 
 
 class Classifier:
-    __slots__ = ("_classify", "_overdue", "_overload_on", "_window")
+    __slots__ = ("_classify", "_overdue_after", "_overload_on", "_window")
 
     def __init__(
         self, overload_on: ExceptionTypes, classify: Classify | None, window: Window
     ) -> None:
-        kinds = tuple(overload_on) if isinstance(overload_on, Collection) else (overload_on,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        types = tuple(overload_on) if isinstance(overload_on, Collection) else (overload_on,)
+        if not all(isinstance(each, type) and issubclass(each, BaseException) for each in types):
             raise TypeError(f"overload_on must hold exception types, not {overload_on!r}")
         _checks.optional_function("classify", classify)
-        self._overload_on, self._classify, self._window = kinds, classify, window
-        self._overdue = math.inf
+        self._overload_on, self._classify, self._window = types, classify, window
+        self._overdue_after = math.inf
 
     def outcome(self, exc: BaseException, latency: float) -> Outcome:
         """Never raises: the caller's own exception is the one that must get out."""
-        trios = getattr(sys.modules.get("trio"), "Cancelled", asyncio.CancelledError)
-        if isinstance(exc, (asyncio.CancelledError, trios)):
-            return self._of_cancellation(latency)
+        trio_cancelled = getattr(sys.modules.get("trio"), "Cancelled", asyncio.CancelledError)
+        if isinstance(exc, (asyncio.CancelledError, trio_cancelled)):
+            return self._outcome_of_cancellation(latency)
         if self._classify is not None and isinstance(exc, Exception):
             try:
                 if (outcome := self._classify(exc)) is not None:
@@ -48,10 +49,10 @@ class Classifier:
                 logger.exception("classify failed on a %s; using the default", type(exc).__name__)
         return outcome_of_exception(exc, self._overload_on)
 
-    def _of_cancellation(self, latency: float) -> Outcome:
+    def _outcome_of_cancellation(self, latency: float) -> Outcome:
         if latency < OVERDUE_FLOOR:
             return Outcome.IGNORE
         # An outage empties the window of successes, so the last threshold is kept.
         if len(successes := self._window.successes()) >= FEWEST_SUCCESSES:
-            self._overdue = OVERDUE_FACTOR * quantile(successes, 0.95)
-        return Outcome.OVERLOAD if latency > self._overdue else Outcome.IGNORE
+            self._overdue_after = OVERDUE_FACTOR * quantile(successes, 0.95)
+        return Outcome.OVERLOAD if latency > self._overdue_after else Outcome.IGNORE

@@ -4,19 +4,18 @@ import re
 from collections.abc import Mapping
 
 from .._types import Outcome, causes, is_refusal
+from .event_stream import EventStreamWatcher
 from .evidence import BODY_PEEK as BODY_PEEK
 from .evidence import Evidence, evidence_of_exception, evidence_of_response, lower_case
-from .rules import OVERLOAD_STATUSES, Meaning, meaning_of
+from .rules import Meaning, meaning_of, names_a_timeout, outcome_of_evidence
+from .rules import outcome_of_status as outcome_of_status
+from .unreachable import is_unreachable as is_unreachable
+from .wrappers import class_names
 
-_BY_GRAVITY = (Outcome.IGNORE, Outcome.SUCCESS, Outcome.FAILURE, Outcome.OVERLOAD)
-# A model that writes these words has its quotes escaped, and so does not match.
-_OVERLOAD_EVENT = re.compile(rb'"type"\s*:\s*"(?:overloaded|rate_limit)_error"')
-
-
-def outcome_of_status(status: int) -> Outcome:
-    if status in OVERLOAD_STATUSES:
-        return Outcome.OVERLOAD
-    return Outcome.FAILURE if 500 <= status <= 599 else Outcome.SUCCESS
+_MILDEST_FIRST = (Outcome.IGNORE, Outcome.SUCCESS, Outcome.FAILURE, Outcome.OVERLOAD)
+# Short enough to be found in a piece of an event. A model that writes it has its quotes escaped.
+_ANTHROPIC_OVERLOAD = re.compile(rb'"type"\s*:\s*"(?:overloaded|rate_limit)_error"')
+_VALID_PUSHBACK = re.compile(r"\s*\+?[0-9]+\s*")
 
 
 def needs_body(status: int, headers: Mapping[str, str]) -> bool:
@@ -33,53 +32,41 @@ def outcome_of_response(
     """`body` is the decoded start of the response's body, and `sent` is the request's."""
     if status < 400:
         return Outcome.SUCCESS
-    return _outcome_of(evidence_of_response(status, headers, body, sent))
+    return outcome_of_evidence(evidence_of_response(status, headers, body, sent))
 
 
 def outcome_of_event(chunk: bytes) -> Outcome | None:
-    """What a chunk of a `text/event-stream` body adds to its status, if anything."""
-    return Outcome.OVERLOAD if _OVERLOAD_EVENT.search(chunk) else None
+    """`OVERLOAD` if a piece of a `text/event-stream` body reports it, and otherwise None."""
+    if _ANTHROPIC_OVERLOAD.search(chunk) or EventStreamWatcher().feed(chunk) is Outcome.OVERLOAD:
+        return Outcome.OVERLOAD
+    return None
 
 
 def outcome_of_exception(
     exc: BaseException, overload_on: tuple[type[BaseException], ...] = ()
 ) -> Outcome:
-    """The default classification."""
+    """The outcome of a call that raised `exc`. A group has the worst of its members' outcomes."""
     if isinstance(exc, overload_on):
         return Outcome.OVERLOAD
     if isinstance(exc, BaseExceptionGroup):
         members = (outcome_of_exception(member, overload_on) for member in exc.exceptions)
-        return max(members, key=_BY_GRAVITY.index)
-    if not isinstance(exc, Exception) or is_refusal(exc):
+        return max(members, key=_MILDEST_FIRST.index)
+    if is_refusal(exc):
         return Outcome.IGNORE
-    return _outcome_of(evidence_of_exception(exc))
-
-
-def is_unreachable(exc: BaseException) -> bool:
-    """Whether `exc`, or what it was raised from, says that no connection could be made."""
-    return any(
-        type(cause) in (ConnectionError, ConnectionRefusedError)
-        or type(cause).__name__ == "ConnectError"
-        for cause in causes(exc)
-    )
+    if not isinstance(exc, Exception):  # an interrupt or an exit, unless it is gevent's Timeout
+        return Outcome.OVERLOAD if names_a_timeout(class_names(exc)) else Outcome.IGNORE
+    return outcome_of_evidence(evidence_of_exception(exc))
 
 
 def is_hopeless(exc: BaseException) -> bool:
     """Whether `exc`, or what it was raised from, says that a retry is of no use."""
     return any(
-        meaning_of(evidence) is Meaning.HOPELESS
-        or evidence.headers.get("grpc-retry-pushback-ms", "").startswith("-")
+        meaning_of(evidence) is Meaning.NEVER_RETRY or _pushback_forbids_retry(evidence)
         for evidence in map(evidence_of_exception, causes(exc))
     )
 
 
-def _outcome_of(evidence: Evidence) -> Outcome:
-    by_status = outcome_of_status(evidence.status) if evidence.status else Outcome.FAILURE
-    match meaning_of(evidence):
-        case Meaning.OVERLOADED:
-            return Outcome.OVERLOAD
-        case Meaning.BROKEN:
-            return Outcome.FAILURE
-        case Meaning.HOPELESS if by_status is Outcome.OVERLOAD or evidence.status == 200:
-            return Outcome.FAILURE
-    return by_status
+def _pushback_forbids_retry(evidence: Evidence) -> bool:
+    """A negative or unreadable gRPC pushback means "do not retry" (gRFC A6)."""
+    pushback = evidence.headers.get("grpc-retry-pushback-ms")
+    return pushback is not None and not _VALID_PUSHBACK.fullmatch(pushback)

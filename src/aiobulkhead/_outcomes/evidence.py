@@ -6,23 +6,27 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from .stream_errors import error_in_event, status_of_error
+from .wrappers import class_names, layers_of
+
 BODY_PEEK = 4096  # bytes of a body or a message that are looked at
 BYTES_PER_TOKEN = 4  # the providers' own rule of thumb
-TOKENS_PER_IMAGE = 1000  # roughly, and far fewer than its bytes suggest
+TOKENS_PER_IMAGE = 1000  # a rough figure; by its base64 bytes an image would seem far larger
 _BASE64_DATA = re.compile(rb'(?:;base64,|"data"\s*:\s*")[A-Za-z0-9+/=]{1000,}')
+_RETRIED_STATUS = re.compile(r"too many (\d{3}) error responses")  # urllib3 keeps nothing else
 
 
 @dataclass(slots=True)
 class Evidence:
-    """Whatever the source does not have is empty."""
+    """The facts that the rules go by. A field is empty if the error or response lacks it."""
 
-    status: int = 0  # HTTP
+    status: int = 0  # HTTP; for an error inside a stream, the status that it stands for
     headers: dict[str, str] = field(default_factory=dict)  # or gRPC's trailers; lower-case names
     text: str = ""  # the start of the message and of the body, in lower case
     sent: bytes = b""  # the request's body
     code: str = ""  # gRPC's status, AWS's error code or a SQLSTATE, in lower case
-    types: tuple[str, ...] = ()  # names of the exception's class and its bases
-    cause_types: tuple[str, ...] = ()  # the same, for what it was raised from
+    types: tuple[str, ...] = ()  # class names of the exception, its bases and the errors it wraps
+    cause_types: tuple[str, ...] = ()  # class names of its `__cause__`
 
     def says(self, *phrases: str) -> bool:
         return any(phrase in self.text for phrase in phrases)
@@ -44,18 +48,29 @@ def evidence_of_response(
     return Evidence(status, lower_case(headers), _text(body), sent)
 
 
+def evidence_of_stream_error(error: dict[str, Any]) -> Evidence:
+    """`error` is the error object of an event in a stream."""
+    return Evidence(status_of_error(error), text=str(error)[:BODY_PEEK].lower())
+
+
 def evidence_of_exception(exc: BaseException) -> Evidence:
-    """Never raises, though any property of a stranger's exception may."""
-    found = Evidence(types=_type_names(exc), cause_types=_type_names(exc.__cause__))
-    for read in (_read_message, _read_http, _read_request, _read_grpc, _read_aws, _read_sql):
-        with suppress(Exception):  # it is another client's error
-            read(exc, found)
+    """Reads the original error, if a library has wrapped one. Never raises."""
+    layers = layers_of(exc)
+    types = tuple(name for layer in layers for name in class_names(layer))
+    found = Evidence(types=types, cause_types=class_names(exc.__cause__))
+    for read in _READERS:
+        with suppress(Exception):  # a reader fails on the errors of other clients than its own
+            read(layers[-1], found)
     return found
 
 
+def sqlstate_of(exc: BaseException) -> str:
+    """PostgreSQL's error code in lower case, as asyncpg, psycopg or psycopg2 holds it, or ""."""
+    return str(getattr(exc, "sqlstate", None) or getattr(exc, "pgcode", None) or "").lower()
+
+
 def _read_message(exc: Any, found: Evidence) -> None:
-    # SQLAlchemy's own message quotes the statement and its parameters, which could say anything.
-    found.text = str(getattr(exc, "orig", exc))[:BODY_PEEK].lower()
+    found.text = str(exc)[:BODY_PEEK].lower()
     found.text += str(getattr(exc, "body", ""))[:BODY_PEEK].lower()  # as an LLM SDK parsed it
 
 
@@ -67,6 +82,18 @@ def _read_http(exc: Any, found: Evidence) -> None:
     if isinstance(body := getattr(response, "_content", None), bytes):
         found.text += _text(body)
     found.headers = lower_case((exc if response is None else response).headers)
+
+
+def _read_stream_error(exc: Any, found: Evidence) -> None:
+    # For an error inside a stream, openai gives no status and anthropic gives the stream's 200.
+    is_sdk_error = "APIError" in found.types and found.status in (0, 200)
+    if is_sdk_error and (error := error_in_event("error", exc.body)):
+        found.status = status_of_error(error) or found.status
+
+
+def _read_exhausted_retries(exc: Any, found: Evidence) -> None:
+    if "MaxRetryError" in found.types and (retried := _RETRIED_STATUS.fullmatch(found.text)):
+        found.status = int(retried[1])
 
 
 def _read_request(exc: Any, found: Evidence) -> None:
@@ -87,8 +114,20 @@ def _read_aws(exc: Any, found: Evidence) -> None:
 
 
 def _read_sql(exc: Any, found: Evidence) -> None:
-    driver_error = getattr(exc, "orig", exc)
-    found.code = (getattr(driver_error, "sqlstate", None) or driver_error.pgcode).lower()
+    found.code = sqlstate_of(exc) or found.code
+
+
+# In this order, since some use what an earlier one found.
+_READERS = (
+    _read_message,
+    _read_http,
+    _read_stream_error,
+    _read_exhausted_retries,
+    _read_request,
+    _read_grpc,
+    _read_aws,
+    _read_sql,
+)
 
 
 def _status(holder: object) -> int:
@@ -101,7 +140,3 @@ def _status(holder: object) -> int:
 
 def _text(body: bytes) -> str:
     return body[:BODY_PEEK].decode(errors="replace").lower()
-
-
-def _type_names(exc: BaseException | None) -> tuple[str, ...]:
-    return tuple(kind.__name__ for kind in type(exc).__mro__)
