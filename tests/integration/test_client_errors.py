@@ -322,6 +322,11 @@ def test_other_wrapped_errors_stay_failures(replying):
         pool.request("GET", replying(302, "", {"location": "/"}), retries=1)
 
 
+def test_error_that_holds_a_response_is_read_by_it_whatever_it_wraps(replying):
+    with raises(requests.HTTPError, "overload"):
+        raise requests.HTTPError(ValueError("not JSON"), response=requests.get(replying(429)))
+
+
 def test_callers_own_error_is_not_read_as_the_one_that_it_was_handling(replying):
     with raises(KeyError, "failure"):
         try:

@@ -17,7 +17,8 @@ def _exception_in_args(exc: BaseException) -> BaseException | None:
 
 # By the name of the wrapper's class or of a base class. The first that finds an error wins.
 _ORIGINAL_ERROR: dict[str, Callable[[Any], object]] = {
-    "RequestException": _exception_in_args,  # requests
+    # requests. One that holds a response is read by that response's status.
+    "RequestException": lambda exc: _exception_in_args(exc) if exc.response is None else None,
     "MaxRetryError": lambda exc: exc.reason,  # urllib3
     "ProtocolError": _exception_in_args,  # urllib3
     "ProxyError": _exception_in_args,  # urllib3
