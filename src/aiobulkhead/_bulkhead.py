@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Collection, Hashable
-from operator import attrgetter
 from sys import _getframe
-from threading import get_ident
 from types import EllipsisType, TracebackType
 from typing import ParamSpec, TypedDict, TypeVar
 
 from . import _checks, _shared
 from ._batch import Maps
 from ._decorator import decorate
+from ._engine.governor import check_bounds
 from ._engine.quota import Quota
+from ._engine.readings import stats_of
 from ._engine.ticket import Ticket
 from ._outcomes.classifier import Classify, ExceptionTypes
 from ._permit import Cost, Permit
 from ._policies.auto import Auto
 from ._policies.protocol import Policy
-from ._runtime.entry import Entry
+from ._runtime.call import Call
+from ._runtime.entry import CallPermit, Entry
+from ._runtime.loops import reclaim
 from ._runtime.runtime import Runtime, new_runtime
-from ._runtime.waiters import current_owner
 from ._types import Adjustment, Priority, Stats
 
 P = ParamSpec("P")
@@ -109,6 +111,7 @@ class Bulkhead(Maps):
             quotas=quotas,
         )
         self._limiter, self._blocks = runtime.limiter, runtime.blocks
+        self._governor = runtime.limiter.governor
         if not (_checks.flag("enforce", enforce) and _environment_enforces()):
             self.enforce = False
         if shared is not None:
@@ -120,30 +123,28 @@ class Bulkhead(Maps):
     # The ways in.
 
     async def __aenter__(self) -> Permit:
-        ticket = Ticket(self._limiter, self._max_wait)
+        ticket = Ticket(self._max_wait)
         if not self._runtime.try_acquire(ticket):
             await self._runtime.wait(ticket)
         self._blocks.open(_getframe(1), ticket)
-        return ticket
+        return CallPermit(self._runtime, ticket)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
     ) -> None:
-        ticket = self._blocks.recent.pop(_getframe(1), None)
-        if ticket is not None or (ticket := self._blocks.find(_getframe(1), current_owner, exc)):
+        if (ticket := self._blocks.close(_getframe(1), exc)) is not None:
             self._runtime.release(ticket, exc)
 
     def __enter__(self) -> Permit:
-        ticket = Ticket(self._limiter, self._max_wait)
+        ticket = Ticket(self._max_wait)
         self._runtime.acquire_blocking(ticket)
         self._blocks.open(_getframe(1), ticket)
-        return ticket
+        return CallPermit(self._runtime, ticket)
 
     def __exit__(
         self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
     ) -> None:
-        ticket = self._blocks.recent.pop(_getframe(1), None)
-        if ticket is not None or (ticket := self._blocks.find(_getframe(1), get_ident, exc)):
+        if (ticket := self._blocks.close(_getframe(1), exc)) is not None:
             self._runtime.release(ticket, exc)
 
     def acquire(
@@ -174,9 +175,7 @@ class Bulkhead(Maps):
 
         A generator takes its slot when it is first advanced, and holds it until it ends.
         """
-        return decorate(
-            function, lambda: Entry(self, self._runtime, Ticket(self._limiter, self._max_wait))
-        )
+        return decorate(function, lambda: Call(self, self._runtime, Ticket(self._max_wait)))
 
     # Readings.
 
@@ -191,12 +190,12 @@ class Bulkhead(Maps):
 
     @property
     def in_flight(self) -> int:
-        self._runtime.reclaim()
+        reclaim()
         return self._limiter.in_flight
 
     @property
     def waiting(self) -> int:
-        self._runtime.reclaim()
+        reclaim()
         return self._limiter.waiting
 
     @property
@@ -206,8 +205,8 @@ class Bulkhead(Maps):
 
     def stats(self) -> Stats:
         """A snapshot."""
-        self._runtime.reclaim()
-        return self._limiter.stats()
+        reclaim()
+        return stats_of(self._limiter)
 
     # The operator's controls.
 
@@ -218,7 +217,8 @@ class Bulkhead(Maps):
 
     @enforce.setter
     def enforce(self, enforce: bool) -> None:
-        self._limiter.set_enforce(_checks.flag("enforce", enforce))
+        _checks.flag("enforce", enforce)
+        self._limiter.operate(self._limiter.admission.set_enforce, enforce, time.monotonic())
 
     @property
     def max_wait(self) -> float | None:
@@ -232,36 +232,41 @@ class Bulkhead(Maps):
     @property
     def min_limit(self) -> int:
         """Assigning it raises a lower limit at once."""
-        return self._limiter.bounds[0]
+        return self._governor.min_limit
 
     @min_limit.setter
     def min_limit(self, min_limit: int) -> None:
-        self._limiter.bound(min_limit, self.max_limit)
+        self._bound(min_limit, self.max_limit)
 
     @property
     def max_limit(self) -> int:
         """Assigning it lowers a higher limit at once."""
-        return self._limiter.bounds[1]
+        return self._governor.max_limit
 
     @max_limit.setter
     def max_limit(self, max_limit: int) -> None:
-        self._limiter.bound(self.min_limit, max_limit)
+        self._bound(self.min_limit, max_limit)
 
     def resize(self, limit: int) -> None:
         """Set the limit now, within the bounds. The policy goes on from there."""
-        self._limiter.resize(_checks.whole("limit", limit, minimum=0))
+        self._limiter.operate(self._governor.resize, _checks.whole("limit", limit, minimum=0))
 
     def pin(self, limit: int) -> None:
         """Hold the limit, whatever the policy and the bounds, until `unpin()`. 0 closes it."""
-        self._limiter.pin(_checks.whole("limit", limit, minimum=0))
+        self._limiter.operate(self._governor.pin, _checks.whole("limit", limit, minimum=0))
 
     def unpin(self) -> None:
         """Hand the limit back to the policy, where the policy left it."""
-        self._limiter.pin(None)
+        self._limiter.operate(self._governor.pin, None)
+
+    def _bound(self, min_limit: int, max_limit: int) -> None:
+        check_bounds(min_limit, max_limit)
+        self._limiter.operate(self._governor.bound, min_limit, max_limit)
 
 
-# How the group and the adapters reach what is hidden from users.
-runtime_of: Callable[[Bulkhead], Runtime] = attrgetter("_runtime")
+def runtime_of(bulkhead: Bulkhead) -> Runtime:
+    """This module's door for the groups and the adapters. Users have no need of it."""
+    return bulkhead._runtime  # noqa: SLF001
 
 
 def _environment_enforces() -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import math
 import sys
+from collections.abc import Collection, Iterable
 
 LARGEST = sys.float_info.max  # an int can be finite and still too large for a float
 
@@ -44,3 +45,17 @@ def flag(name: str, value: object) -> bool:
 def optional_function(name: str, value: object) -> None:
     if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
         raise TypeError(f"{name} must be a function, and not async: {value!r}")
+
+
+def hashable(name: str, value: object) -> None:
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(f"{name} must be hashable, not a {type(value).__name__}") from None
+
+
+def known_options(callee: str, given: Iterable[str], known: Collection[str]) -> None:
+    """For keyword arguments that are passed on, so that the error names what the user called."""
+    for option in given:
+        if option not in known:
+            raise TypeError(f"{callee}() got an unexpected keyword argument {option!r}")

@@ -5,12 +5,11 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
-from ._engine.ticket import Ticket
-from ._runtime.entry import Entry
+from ._runtime.call import Call
 from ._types import Outcome
 
 Function = Callable[..., Any]
-Enter = Callable[[], Entry]
+Enter = Callable[[], Call]
 
 
 def decorate(function: Function, enter: Enter) -> Function:
@@ -36,10 +35,10 @@ def _coroutine(function: Function, enter: Enter) -> Function:
 
 def _plain(function: Function, enter: Enter) -> Function:
     def limited(*args: Any, **kwargs: Any) -> Any:
-        with enter() as permit:
+        with enter() as call:
             result = function(*args, **kwargs)
             if inspect.isawaitable(result):
-                permit.report(Outcome.IGNORE)
+                call.answered(Outcome.IGNORE)
                 if inspect.iscoroutine(result):
                     result.close()
                 raise TypeError(
@@ -53,7 +52,7 @@ def _plain(function: Function, enter: Enter) -> Function:
 
 def _generator(function: Function, enter: Enter) -> Function:
     def limited(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with (entry := enter()):
+        with enter() as call:
             generator = function(*args, **kwargs)
             resume, value = generator.send, None
             while True:
@@ -61,7 +60,7 @@ def _generator(function: Function, enter: Enter) -> Function:
                     item = resume(value)
                 except StopIteration as end:
                     return end.value
-                _first_item(entry.ticket)
+                call.answered()  # a slow consumer is not a slow dependency
                 try:
                     resume, value = generator.send, (yield item)
                 except GeneratorExit:
@@ -75,7 +74,7 @@ def _generator(function: Function, enter: Enter) -> Function:
 
 def _async_generator(function: Function, enter: Enter) -> Function:
     async def limited(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        async with (entry := enter()):
+        async with enter() as call:
             generator = function(*args, **kwargs)
             step = generator.asend(None)
             while True:
@@ -83,7 +82,7 @@ def _async_generator(function: Function, enter: Enter) -> Function:
                     item = await step
                 except StopAsyncIteration:
                     return
-                _first_item(entry.ticket)
+                call.answered()  # a slow consumer is not a slow dependency
                 try:
                     sent = yield item
                 except GeneratorExit:
@@ -95,9 +94,3 @@ def _async_generator(function: Function, enter: Enter) -> Function:
                     step = generator.asend(sent)
 
     return limited
-
-
-def _first_item(ticket: Ticket) -> None:
-    # From here on the consumer sets the pace, and a slow one is not a slow dependency.
-    ticket.streamed = True
-    ticket.stop_clock()

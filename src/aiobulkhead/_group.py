@@ -1,12 +1,17 @@
 """Bulkheads by name, with common settings."""
 
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from operator import attrgetter
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Self, Unpack
 
 from . import _checks, _shared
 from ._bulkhead import Bulkhead, BulkheadOptions, runtime_of
 from ._members import Members
+
+
+class GroupOptions(BulkheadOptions, total=False):
+    """`BulkheadGroup`'s keyword arguments, for whatever passes them on."""
+
+    max_size: int
 
 
 class BulkheadGroup(Mapping[str, Bulkhead]):
@@ -22,6 +27,7 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
     """
 
     def __init__(self, *, max_size: int = 10_000, **defaults: Unpack[BulkheadOptions]) -> None:
+        _checks.known_options("BulkheadGroup", defaults, BulkheadOptions.__annotations__)
         self._members = Members(_checks.whole("max_size", max_size), dict(defaults))
         self._assigned: dict[str, Any] = {}  # live settings, which overrule a member's own
         _shared.check(defaults.get("shared"))
@@ -69,6 +75,7 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
 
     def bulkhead(self, name: str, **options: Unpack[BulkheadOptions]) -> Bulkhead:
         """The member of that name, made with `options` over the defaults if there is none."""
+        _checks.known_options("BulkheadGroup.bulkhead", options, BulkheadOptions.__annotations__)
         if (member := self._members.use(name)) is not None:
             return member
         with self._members.lock:
@@ -159,21 +166,6 @@ def _impose(member: Bulkhead, setting: str, value: Any) -> None:
     setattr(member, setting, value)
 
 
-# How the adapters reach what is hidden from users.
-
-_members_of: Callable[[BulkheadGroup], Members] = attrgetter("_members")
-
-
-def defaults_of(group: BulkheadGroup) -> dict[str, Any]:
-    """The settings that the user has chosen, at its making or since."""
-    return dict(_members_of(group).defaults)
-
-
-def on_join(group: BulkheadGroup, callback: Callable[[Bulkhead], None]) -> None:
-    """Call back with each bulkhead that becomes a member from now on."""
-    _members_of(group).on_join.append(callback)
-
-
-def keep_ticking(group: BulkheadGroup) -> None:
-    """Tick the members from the running asyncio loop, unless the group has been entered."""
-    _members_of(group).adjuster.keep_ticking()
+def members_of(group: BulkheadGroup) -> Members:
+    """This module's door for the adapters and the metrics. Users have no need of it."""
+    return group._members  # noqa: SLF001

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary, ref
 
 from ._bulkhead import Bulkhead, runtime_of
+from ._engine.readings import is_forgettable
 from ._runtime.adjuster import Adjuster
 from ._runtime.fork import after_fork
 
@@ -60,7 +61,7 @@ class Members:
                 self._created[name] = bulkhead
             if is_new:
                 limiter = runtime_of(bulkhead).limiter
-                limiter.on_tick(partial(_ticked, ref(self), name))
+                limiter.on_tick.append(partial(_ticked, ref(self), name))
                 self.adjuster.watch(limiter)
                 for callback in self.on_join:
                     callback(bulkhead)
@@ -73,7 +74,7 @@ class Members:
             skips = min(MOST_SKIPPED, len(self._created))
             while excess > 0 and skips and self._created:
                 name = next(iter(self._created))
-                if runtime_of(self._created[name]).limiter.matters(now):
+                if not is_forgettable(runtime_of(self._created[name]).limiter, now):
                     self._created.move_to_end(name)
                     skips -= 1
                 else:

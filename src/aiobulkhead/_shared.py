@@ -1,7 +1,6 @@
 """What a bulkhead knows of `aiobulkhead.redis.SharedLimit`, which it cannot import."""
 
 from abc import ABC, abstractmethod
-from operator import methodcaller
 
 from ._runtime.runtime import Runtime
 
@@ -20,4 +19,5 @@ def check(shared: object) -> None:
 
 
 def attach(shared: Shared, runtime: Runtime, key: str | None) -> None:
-    methodcaller("_attach", runtime, key)(shared)  # hidden from users, not from the bulkhead
+    """This module's door for the bulkheads and the groups. Users have no need of it."""
+    shared._attach(runtime, key)  # noqa: SLF001

@@ -9,11 +9,11 @@ try:
 except ImportError as error:
     raise ImportError("aiobulkhead.aiohttp needs: pip install 'aiobulkhead[aiohttp]'") from error
 
-from ._group import BulkheadGroup
-from ._http.call import Call, Outgoing
-from ._http.gate import Gate, HostOptions
+from ._group import BulkheadGroup, GroupOptions
+from ._http.call import HttpCall
+from ._http.gate import Gate, Outgoing
 from ._http.hosts import host_key
-from ._http.loops import current_loop
+from ._runtime.loops import require_loop
 from ._types import BulkheadFull, Outcome, Priority
 
 __all__ = ["BulkheadMiddleware"]
@@ -56,9 +56,10 @@ class BulkheadMiddleware:
         max_total: int = 500,
         respect_retry_after: bool = False,
         respect_rate_limits: bool = False,
-        **options: Unpack[HostOptions],
+        **options: Unpack[GroupOptions],
     ) -> None:
         self._gate = Gate(
+            type(self).__name__,
             _Refusal,
             group=group,
             key=key,
@@ -83,10 +84,10 @@ class BulkheadMiddleware:
         url = request.url
         host = host_key(url.scheme, url.raw_host or "", url.port)
         body = await _body(request)
-        outgoing = Outgoing(host, request.method, url.raw_path_qs, request.headers, body)
         # `connect` is what bounds the wait for a pooled connection; 0 there means no bound.
         timeout = request.session.timeout.connect or None
-        call = self._gate.call(request, outgoing, current_loop(), timeout)
+        outgoing = Outgoing(host, request.method, url.raw_path_qs, request.headers, body, timeout)
+        call = self._gate.call(request, outgoing, require_loop())
         try:
             await call.admit()
             response = await handler(request)
@@ -109,7 +110,7 @@ async def _body(request: aiohttp.ClientRequest) -> bytes | None:
     return None if request.body else b""
 
 
-def _show_chunks(call: Call, content: aiohttp.StreamReader) -> None:
+def _show_chunks(call: HttpCall, content: aiohttp.StreamReader) -> None:
     """aiohttp has no hook for a body's bytes, so its reader becomes one that shows them to us."""
 
     class Reader(aiohttp.StreamReader):
@@ -129,15 +130,13 @@ def _show_chunks(call: Call, content: aiohttp.StreamReader) -> None:
     call.awaited()  # chunks arrive whether or not the caller reads, so its pace plays no part
 
 
-def _end_with_connection(call: Call, response: aiohttp.ClientResponse) -> None:
+def _end_with_connection(call: HttpCall, response: aiohttp.ClientResponse) -> None:
     alive = weakref.ref(response)
 
     def released() -> None:
         if (response := alive()) is None:  # by the collector, which runs on any thread
             call.abandon()
             return
-        if call.reply is not None:
-            call.reply.count(response.content.total_bytes)
         error = response.content.exception()
         # A plain ClientConnectionError is aiohttp's mark on a body that the caller left unread.
         call.end(None if type(error) is aiohttp.ClientConnectionError else error)

@@ -6,17 +6,17 @@ from typing import Unpack
 import anyio
 
 from . import _checks
-from ._bulkhead import runtime_of
-from ._engine.ticket import Ticket
-from ._group import BulkheadGroup
+from ._bulkhead import Bulkhead
+from ._group import BulkheadGroup, GroupOptions
 from ._http.routes import Routes
-from ._runtime.runtime import Runtime
+from ._router import Router, group_for
+from ._runtime.call import Call
 from ._serving.arrivals import Arrivals
 from ._serving.exchange import App, Exchange, Scope, Send, header
 from ._serving.inbox import Inbox, Receive
-from ._serving.options import GroupOptions, bare_paths, group_for
+from ._serving.options import bare_paths
 from ._serving.refusals import DependencyRefusals, only_refusals, refusal_in
-from ._types import Outcome, Priority
+from ._types import Priority
 
 __all__ = ["BulkheadMiddleware"]
 
@@ -54,17 +54,9 @@ class BulkheadMiddleware:
     ) -> None:
         if not callable(app):
             raise TypeError(f"app must be an ASGI application, not {app!r}")
-        _checks.optional_function("key", key)
-        _checks.optional_function("priority", priority)
-        _checks.optional_function("kind", kind)
-        _checks.optional_function("tenant", tenant)
         self.app = app
-        self.group = group_for(group, options)
-        routes = Routes()
-        self._key = key or (lambda scope: "asgi")
-        self._priority = priority or (lambda scope: Priority.NORMAL)
-        self._kind = kind or (lambda scope: routes.kind(scope.get("method", ""), scope["path"]))
-        self._tenant = tenant or (lambda scope: None)
+        self.group = group_for(type(self).__name__, group, options)
+        self._router, self._routes = Router(self.group, key, priority, kind, tenant), Routes()
         self._exempt = exempt if callable(exempt) else _is_among(exempt)
         self._retry_after = _checks.whole("retry_after", retry_after, minimum=0)
         self._arrivals, self._log = Arrivals(), DependencyRefusals()
@@ -87,20 +79,18 @@ class BulkheadMiddleware:
 
     async def _serve(self, scope: Scope, exchange: Exchange) -> None:
         self._arrivals.count += 1
-        if self._exempt(scope) or (name := self._key(scope)) is None:
+        if self._exempt(scope) or (bulkhead := self._router.bulkhead(scope, "asgi")) is None:
             return await exchange.run(self.app)
-        bulkhead = exchange.bulkhead = self.group.bulkhead(name)
-        runtime = runtime_of(bulkhead)
-        ticket = exchange.ticket = runtime.ticket(
-            bulkhead.max_wait, self._priority(scope), self._kind(scope), self._tenant(scope), None
-        )
-        if not runtime.try_acquire(ticket):
-            if ticket.max_wait != 0:
-                return await self._queue(runtime, ticket, exchange)
-            await runtime.wait(ticket)
-        await self._run(runtime, ticket, exchange)
+        route = self._routes.kind(scope.get("method", ""), scope["path"])
+        call = self._router.call(scope, bulkhead, route)
+        exchange.bulkhead, exchange.call = bulkhead, call
+        if not call.try_admit():
+            if bulkhead.max_wait != 0:
+                return await self._queue(bulkhead, call, exchange)
+            await call.wait()
+        await self._run(bulkhead, call, exchange)
 
-    async def _queue(self, runtime: Runtime, ticket: Ticket, exchange: Exchange) -> None:
+    async def _queue(self, bulkhead: Bulkhead, call: Call, exchange: Exchange) -> None:
         """Wait for a slot for as long as the client stays."""
         inbox, waiting = Inbox(exchange.source), anyio.CancelScope()
         exchange.source = inbox.receive
@@ -112,12 +102,12 @@ class BulkheadMiddleware:
                 if not asks_leave:
                     tasks.start_soon(inbox.listen, waiting.cancel)
                 with waiting:
-                    await runtime.wait(ticket)
+                    await call.wait()
                 inbox.queued = False
                 if asks_leave:
                     tasks.start_soon(inbox.listen, waiting.cancel)
                 if not waiting.cancelled_caught:
-                    await self._run(runtime, ticket, exchange, inbox)
+                    await self._run(bulkhead, call, exchange, inbox)
             except Exception as exc:
                 failure = exc
             tasks.cancel_scope.cancel()
@@ -125,18 +115,18 @@ class BulkheadMiddleware:
             raise failure
 
     async def _run(
-        self, runtime: Runtime, ticket: Ticket, exchange: Exchange, inbox: Inbox | None = None
+        self, bulkhead: Bulkhead, call: Call, exchange: Exchange, inbox: Inbox | None = None
     ) -> None:
         try:
-            await self._arrivals.let_in(runtime.limiter.limit, ticket.loop is not None)
+            await self._arrivals.let_in(bulkhead.limit)
             if inbox is not None and inbox.client_left:  # just as its turn came
-                ticket.report(Outcome.IGNORE)
+                call.abandon()
             else:
                 await exchange.run(self.app)
         except BaseException as exc:
-            runtime.release(ticket, exc)
+            call.end(exc)
             raise
-        runtime.release(ticket)
+        call.end()
 
 
 def _is_among(paths: Iterable[str]) -> Callable[[Scope], bool]:

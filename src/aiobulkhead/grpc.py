@@ -9,11 +9,12 @@ except ImportError as error:
     raise ImportError("aiobulkhead.grpc needs grpcio: pip install 'aiobulkhead[grpc]'") from error
 
 from . import _checks
-from ._group import BulkheadGroup
+from ._group import BulkheadGroup, GroupOptions
 from ._grpc import client
-from ._grpc.rpc import Router
+from ._grpc.rpc import rpc_for
 from ._grpc.server import ServerCall
-from ._serving.options import GroupOptions, bare_paths, group_for
+from ._router import Router, group_for
+from ._serving.options import bare_paths
 from ._serving.refusals import DependencyRefusals
 from ._types import Priority
 
@@ -49,7 +50,7 @@ def client_interceptors(
     """
     if group is None:
         options.setdefault("max_wait", None)
-    router = Router(group_for(group, options), "grpc", key, priority, kind, tenant)
+    router = Router(group_for("client_interceptors", group, options), key, priority, kind, tenant)
     shared = client.Client(router, _checks.flag("respect_retry_after", respect_retry_after))
     shapes = client.UnaryUnary, client.UnaryStream, client.StreamUnary, client.StreamStream
     return [shape(shared) for shape in shapes]
@@ -87,8 +88,8 @@ class ServerInterceptor(aio.ServerInterceptor):
         retry_after: float | None = None,
         **options: Unpack[GroupOptions],
     ) -> None:
-        self.group = group_for(group, options)
-        self._router = Router(self.group, "grpc-server", key, priority, kind, tenant)
+        self.group = group_for(type(self).__name__, group, options)
+        self._router = Router(self.group, key, priority, kind, tenant)
         self._exempt = bare_paths(exempt)
         if retry_after is not None:
             _checks.number("retry_after", retry_after)
@@ -105,5 +106,6 @@ class ServerInterceptor(aio.ServerInterceptor):
             return None
         method = handler_call_details.method
         is_exempt = method in self._exempt or method.rpartition("/")[0] in self._exempt
-        rpc = None if is_exempt else self._router.rpc(handler_call_details, method)
+        details = handler_call_details
+        rpc = None if is_exempt else rpc_for(self._router, details, "grpc-server", method)
         return await ServerCall(handler, method, rpc, self._retry_after, self._log).limited()

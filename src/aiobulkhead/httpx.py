@@ -39,6 +39,8 @@ class BulkheadTransport(
         kind: Names a class of requests that cost about the same. By default it is the method
             and the path with its ids collapsed, as in `GET /users/{}`.
         tenant: Says whom a request is for. Scarce slots are shared fairly between tenants.
+        priority: Gives a request's `Priority`, by default `NORMAL`. A request's own extension
+            `bulkhead_priority` comes first.
         classify_response: Gives the outcome of a response, its body unread, or None for the
             default.
         max_total: The most requests in flight over all hosts.

@@ -14,9 +14,9 @@ except ImportError as error:
 import urllib3
 from requests.adapters import DEFAULT_POOLSIZE, HTTPAdapter
 
-from ._group import BulkheadGroup
-from ._http.call import NEVER_CLOSED, Call, Outgoing
-from ._http.gate import Gate, HostOptions
+from ._group import BulkheadGroup, GroupOptions
+from ._http.call import NEVER_CLOSED, HttpCall
+from ._http.gate import Gate, Outgoing
 from ._http.hosts import host_key
 from ._runtime.fork import after_fork
 from ._types import BulkheadFull, Outcome, Priority
@@ -69,10 +69,11 @@ class BulkheadAdapter(HTTPAdapter):
         pool_connections: int = DEFAULT_POOLSIZE,
         pool_maxsize: int = DEFAULT_POOLSIZE,
         max_retries: int | urllib3.Retry = 0,
-        **options: Unpack[HostOptions],
+        **options: Unpack[GroupOptions],
     ) -> None:
         self._new_gate = partial(
             Gate,
+            type(self).__name__,
             _Refusal,
             group=group,
             key=key,
@@ -111,7 +112,7 @@ class BulkheadAdapter(HTTPAdapter):
         cert: Any = None,
         proxies: Any = None,
     ) -> requests.Response:
-        call = self._gate.call(request, _outgoing(request), None, _connect_timeout(timeout))
+        call = self._gate.call(request, _outgoing(request, timeout), None)
         try:
             call.admit_blocking()
             response = super().send(request, stream, timeout, verify, cert, proxies)
@@ -138,14 +139,15 @@ class _ForkGuard:
             adapter.init_poolmanager(*self._pool_sizes)
 
 
-def _outgoing(request: requests.PreparedRequest) -> Outgoing:
+def _outgoing(request: requests.PreparedRequest, timeout: object) -> Outgoing:
     url, body = urllib3.util.parse_url(request.url or ""), request.body or b""
     host = host_key(url.scheme or "", (url.host or "").strip("[]"), url.port)
     if isinstance(body, str):
         body = body.encode(errors="replace")
     in_memory = body if isinstance(body, bytes) else None
     headers: Any = request.headers
-    return Outgoing(host, request.method or "", url.request_uri, headers, in_memory)
+    method, wait = request.method or "", _connect_timeout(timeout)
+    return Outgoing(host, method, url.request_uri, headers, in_memory, wait)
 
 
 def _connect_timeout(timeout: object) -> float | None:
@@ -159,11 +161,11 @@ def _connect_timeout(timeout: object) -> float | None:
 class _Body(urllib3.HTTPResponse):
     """Ends its call when it is read to the end, closed, broken or collected."""
 
-    _call: Call
+    _call: HttpCall
     _reading = False  # urllib3 lets go of the connection before a read returns or raises
 
     @classmethod
-    def watch(cls, raw: object, call: Call) -> None:
+    def watch(cls, raw: object, call: HttpCall) -> None:
         # Changed in place and not wrapped, since callers use `response.raw` as the file that it is.
         if type(raw) is urllib3.HTTPResponse and raw.length_remaining != 0 and not raw.isclosed():
             vars(raw)["_call"] = call

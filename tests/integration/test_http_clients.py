@@ -95,7 +95,7 @@ async def test_total_refuses_with_its_own_reason_and_is_lifted_with_enforcement(
     await until(lambda: server.open)
     assert (await refusal_of(client.fetch(server.url, wait=0.01))).reason is Reason.MAX_TOTAL
     second = client.fetch(server.url)
-    await until(lambda: bulkhead.in_flight == 2)
+    await until(lambda: bulkhead.waiting == 1)
     client.group.enforce = False
     assert await second == b"ok"
     server.go.set()
@@ -128,20 +128,16 @@ async def test_quota_in_the_headers_holds_only_its_own_key_and_is_no_overload(co
     assert outcomes == [Outcome.SUCCESS]
 
 
-# Kinds, tenants and sizes
+# Kinds and tenants
 
 
-async def test_kind_is_the_route_and_the_sizes_are_known(connect, server):
+async def test_kind_is_the_route(connect, server):
     client, _ = await connect(policy=(calls := Calls()))
     server.go.set()
     await client.fetch(server.url + "/users/42?page=2")
     await client.fetch(server.url + "/echo", body=b"12345")
     await client.fetch(server.url + "/stream")
-    assert [(call.kind, call.sent, call.received, call.streamed) for call in calls] == [
-        ("GET /users/{}", 0, 2, False),
-        ("POST /echo", 5, 5, False),
-        ("GET /stream", 0, 9, False),
-    ]
+    assert [call.kind for call in calls] == ["GET /users/{}", "POST /echo", "GET /stream"]
 
 
 async def test_kind_can_be_chosen(connect, server):

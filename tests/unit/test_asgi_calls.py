@@ -128,17 +128,18 @@ async def test_a_stream_is_timed_to_its_first_chunk(status, media_type, chunks, 
 
 
 @pytest.mark.parametrize("headers", [{"content_length": "5"}, {"content_length": "x"}, {}])
-async def test_the_policy_is_told_the_sizes_and_whether_it_is_a_stream(headers):
+async def test_a_stream_that_answers_an_upload_is_unanswered_until_its_first_chunk(headers):
     async def app(scope, receive, send):
-        tickets.extend(runtime_of(middleware.group["asgi"]).limiter.running)
+        (ticket,) = runtime_of(middleware.group["asgi"]).limiter.running
         await receive(), await receive()
         await send(start(200, b"text/event-stream"))
-        await send(chunk(b"abc"))
-        await send(chunk(b"defg", more=False))
+        answered.append(ticket.latency is not None)
+        await send(chunk(b"abc", more=False))
+        answered.append(ticket.latency is not None)
 
-    middleware, tickets = BulkheadMiddleware(app), []
+    middleware, answered = BulkheadMiddleware(app), []
     await request(middleware, receive=saying(part(b"ab", True), part(b"cde")), **headers)
-    assert [(ticket.sent, ticket.received, ticket.streamed) for ticket in tickets] == [(5, 7, True)]
+    assert answered == [False, True]
 
 
 @on_virtual_time

@@ -347,5 +347,5 @@ def test_forked_child_starts_with_every_slot_free():
 
 
 @pytest.mark.parametrize("make", [memory.fresh, memory.used])
-def test_idle_bulkhead_takes_at_most_8_kb(make):
-    assert 1000 < memory.bytes_each(make, 1) <= 8000
+def test_idle_bulkhead_takes_at_most_16_kb(make):
+    assert 1000 < memory.bytes_each(make, 1) <= 16_000

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable
 from typing import Generic, Self, TypeVar
 
+from .._runtime.loops import current_loop
 from .._runtime.runtime import Runtime
-from .loops import current_loop
 from .options import Options
 from .progress import BatchStats
 from .run import END, Run

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._engine.readings import held_by_quota
 from .._engine.ticket import Ticket
 from .._journal import logger
 from .._runtime.runtime import Runtime
@@ -76,7 +77,7 @@ class Run:
         if job.terms is None:
             job.terms = self.options.terms(job.item)
         ticket = self.runtime.ticket(None, self.options.priority, *job.terms)
-        ticket.patient = True
+        ticket.be_patient()
         return ticket
 
     def still_waits(self, job: Job) -> bool:
@@ -91,7 +92,7 @@ class Run:
         with self._lock:
             wanted = self.ledger.start(job)
         if not wanted:
-            self.runtime.limiter.cancel(ticket, time.monotonic())
+            self.runtime.cancel(ticket)
         self.on_change()  # the limit may have grown
         return wanted
 
@@ -191,11 +192,11 @@ class Run:
         limiter, running = self.runtime.limiter, self.ledger.running
         causes = [
             f"the quota {label!r} holds calls for {seconds:.0f} s more"
-            for label, seconds in limiter.held_by_quota(now).items()
+            for label, seconds in held_by_quota(limiter, now).items()
         ]
         if limiter.limit == 0:
             causes.append(
-                "the bulkhead is pinned at 0" if limiter.pinned == 0 else "the limit is 0"
+                "the bulkhead is pinned at 0" if limiter.governor.pinned == 0 else "the limit is 0"
             )
         if self.progress.last_error is not None:
             causes.append(f"the last error was {self.progress.last_error}")

@@ -2,20 +2,19 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable
-from contextlib import suppress
 from typing import Any
 
 import anyio
 
+from .._runtime.loops import Event, EventLoop
 from .ledger import Job
-from .loops import Event, Loop
 from .run import END, NOT_READY, Run
 
 
 class Bell:
     """Wakes whoever is waiting. Check the condition first, with no await in between."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._event: Event | None = None
 
@@ -31,13 +30,13 @@ class Bell:
 
 
 class TaskDriver:
-    def __init__(self, run: Run, loop: Loop) -> None:
-        self._run, self._loop = run, loop
+    def __init__(self, run: Run, loop: EventLoop) -> None:
+        self._run, self._loop, self._tasks = run, loop, loop.tasks("aiobulkhead batch")
         self._changed, self._watcher = Bell(loop), Bell(loop)
         self._pulling = self._closed = False
         run.begin(self._changed.ring, self._wake_watcher)
-        self._cancel_feeder = loop.spawn(self._feed)
-        loop.spawn(self._watch)
+        self._cancel_feeder = self._tasks.spawn(self._feed)
+        self._tasks.spawn(self._watch)
 
     async def next(self) -> Any:
         """The next result, or `END`."""
@@ -56,11 +55,10 @@ class TaskDriver:
     async def close(self) -> None:
         self._closed = True
         self._run.close()
-        await self._loop.cancel_all()
+        await self._tasks.cancel_all()
 
     def _wake_watcher(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon(self._watcher.ring)
+        self._loop.call_soon(self._watcher.ring)
 
     async def _watch(self) -> None:
         while not self._closed:  # anyio can swallow a cancellation that comes with its timeout
@@ -106,7 +104,7 @@ class TaskDriver:
 
     async def _room(self) -> bool:
         """Wait until another item may be pulled. False if none ever will."""
-        await self._loop.keep_order()
+        await self._tasks.keep_order()
         while not self._run.ledger.halted:
             if self._run.has_room():
                 return True
@@ -116,7 +114,7 @@ class TaskDriver:
     def _start(self, item: object) -> None:
         if not self._run.ledger.halted:
             job = self._run.add(item)
-            job.interrupt = self._loop.spawn(self._work, job)
+            job.interrupt = self._tasks.spawn(self._work, job)
 
     async def _work(self, job: Job) -> None:
         try:
@@ -130,7 +128,8 @@ class TaskDriver:
     async def _attempt(self, job: Job) -> float | None:
         run = self._run
         ticket = run.ticket(job)
-        await run.runtime.acquire(ticket)
+        if not run.runtime.try_acquire(ticket):
+            await run.runtime.wait(ticket)
         if not run.admitted(job, ticket):
             return None
         try:

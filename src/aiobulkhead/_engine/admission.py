@@ -1,176 +1,296 @@
-"""What becomes of a call that cannot go at once: it waits, is refused, or passes in a dry run."""
+"""Who is admitted and when: at once, after a wait, on a borrowed slot, or in a dry run."""
 
 from collections.abc import Iterable
 from math import inf
 
-from .. import _checks
-from .._types import BulkheadFull, Reason
+from .._types import Reason
 from .dry_run import DryRun
 from .events import Observer
 from .governor import Governor
-from .semaphore import ALARM_SLACK, KIND_FULL, NO_SLOT, Obstacle
-from .shedding import EarlyShedder
-from .ticket import ENDED, HANDED, RUNNING, WAITING, Ticket, Waiter
+from .loans import Loans
+from .obstacles import KIND_FULL, NO_SLOT, TOTAL_FULL, Obstacle
+from .queue import Line
+from .refusals import Refusal, Refusals
+from .semaphore import Semaphore
+from .ticket import ENDED, HANDED, NEW, RUNNING, WAITING, Ticket, Waiter
+from .total import Total
 
+ALARM_SLACK = 1e-4  # seconds by which an alarm must move up to be worth a wake-up
 MOST_QUOTAS_SHOWN = 100  # that hold calls at once, in stats() and the metrics
 
-Refusal = tuple[Reason, float | None]  # and the seconds before a retry, if they are known
+_NOT_FOR_LACK_OF_ROOM = Reason.QUOTA, Reason.PAUSED, Reason.MAX_TOTAL
 
 
 class Admission:
-    """The limiter calls all of this under its lock."""
+    """The limiter calls all of this under the lock."""
 
-    __slots__ = (
-        *("_governor", "_max_waiting", "_name", "_shedder", "_slots"),
-        *("dry_run", "observers", "quota_holds", "would_reject"),
-    )
-
-    def __init__(self, name: str, governor: Governor, max_waiting: int, shed_early: bool) -> None:
-        self._name, self._governor, self._slots = name, governor, governor.slots
-        self._max_waiting = _checks.whole("max_waiting", max_waiting, minimum=0)
-        self._shedder = EarlyShedder() if _checks.flag("shed_early", shed_early) else None
+    def __init__(self, governor: Governor, refusals: Refusals) -> None:
+        self._governor, self._slots, self._refusals = governor, governor.slots, refusals
+        self.loans = Loans(governor.slots)
         self.dry_run: DryRun | None = None
-        self.observers: tuple[Observer, ...] = ()
+        self.observers: list[Observer] = []
         self.quota_holds: dict[str, float] = {}  # by label, until when
         self.would_reject = 0
+        self._stalled_on = NO_SLOT  # what stopped the last waiter who was offered a slot
+        self._awaited_total: Total | None = None
 
-    # Waiting.
+    # Arriving and leaving.
+
+    def admit_if_free(self, ticket: Ticket, now: float) -> bool:
+        slots = self._slots
+        if ticket.lender is not None and self.loans.open(ticket):
+            if self.dry_run is None and self.loans.obstacle(ticket, now) is not None:
+                return False
+            self.loans.take(ticket, now, RUNNING)
+            return True
+        if self.dry_run is not None:
+            self._admit_unenforced(ticket, self.dry_run, now)
+        elif not slots.queue.size and slots.obstacle(ticket, now) is None:
+            slots.take(ticket, now, RUNNING)
+        else:
+            return False
+        for observer in self.observers:
+            observer.admitted(0.0)
+        return True
 
     def enqueue(self, ticket: Ticket, waiter: Waiter, now: float) -> None:
+        """Leave the ticket RUNNING, WAITING, or ENDED with its `refusal`."""
         ticket.arrived = now
-        if (obstacle := self._slots.obstacle(ticket, now)) is None or self.dry_run is not None:
+        if (obstacle := self._obstacle(ticket, now)) is None:
             # Only the queue's order can say whether it goes before those who are waiting.
             if self._push(ticket, waiter, now):
                 return
-            self._withdraw(ticket, now)
-            obstacle = self._slots.stalled_on
+            self._leave_queue(ticket)
+            obstacle = self._stalled_on
         self._note_blocked(ticket, obstacle, now)
-        if not ticket.patient and (refusal := self._refusal(ticket, obstacle, now)):
-            self._dismiss(ticket, refusal, now)
-        else:
+        refusal = None if ticket.patient else self._refusal(ticket, obstacle, now)
+        if refusal is None:
             self._push(ticket, waiter, now)
-
-    def poll(self, ticket: Ticket, now: float, out_of_time: bool) -> None:
-        if ticket.state == WAITING:
-            if now >= ticket.alarm - ALARM_SLACK:
-                ticket.alarm = inf
-            self.serve(now, ticket)
-        if not self._resume(ticket, now) and ticket.state == WAITING and out_of_time:
-            obstacle = self._slots.obstacle(ticket, now) or self._slots.stalled_on
-            self._withdraw(ticket, now)
-            self._dismiss(ticket, self._explain(ticket, obstacle, now), now)
+        else:
+            self._refuse(ticket, refusal, now)
             self.serve(now)
 
+    def poll(self, ticket: Ticket, now: float, out_of_time: bool) -> None:
+        """A waiter has woken. Leave its ticket as `enqueue` does."""
+        if ticket.state is WAITING:
+            if now >= ticket.alarm - ALARM_SLACK:
+                ticket.alarm = inf
+            if ticket.lane is not None:
+                ticket.lane.line.wake()
+            self.serve(now, ticket)
+        if not self._resume(ticket, now) and ticket.state is WAITING and out_of_time:
+            obstacle = self._obstacle(ticket, now) or self._stalled_on
+            self._leave_queue(ticket)
+            self._refuse(ticket, self._refusals.explain(ticket, obstacle, now), now)
+            self.serve(now)
+
+    def let_past(self, ticket: Ticket, now: float) -> None:
+        """Admit a waiter whatever stands in its way. It counts, and pays its quotas."""
+        if ticket.state is WAITING:
+            self._leave_queue(ticket)
+            self._source(ticket).take(ticket, now, HANDED)
+            self.serve(now)
+        self._resume(ticket, now)
+
     def cancel(self, ticket: Ticket, now: float) -> None:
+        """The caller has left before its call began, and pays nothing."""
         self._withdraw(ticket, now)
         self.serve(now)
 
     def abandon(self, tickets: Iterable[Ticket], now: float) -> None:
+        """Nothing is expected to run these again. If a waiter does run, it finds its ticket NEW."""
+        tickets = list(tickets)
+        for ticket in tickets:  # the waiters first, or they would be handed the others' slots
+            if ticket.state in (WAITING, HANDED) and (waiter := ticket.waiter) is not None:
+                self._withdraw(ticket, now)
+                ticket.state = NEW
+                waiter.wake()
         for ticket in tickets:
-            if ticket.state == RUNNING:  # it did run, so its cost stays spent
-                self._slots.give_back(ticket, now, None)
-            self._withdraw(ticket, now)
+            if (borrower := ticket.borrower) is not None:
+                self.end_loan(borrower, now)
+            if ticket in self._slots.running:
+                self.free(ticket, now, None)  # it did run, so its cost stays spent
         self.serve(now)
 
+    def free(self, ticket: Ticket, now: float, held: float | None) -> None:
+        """Pass on the slot of a call that has run. `held` is as for `Semaphore.give_back`."""
+        self._slots.give_back(ticket, now, held)
+        if ticket.total is not None:
+            ticket.total.offer(now)
+        if self._slots.queue.size or self.loans.waiting:
+            self.serve(now)
+
+    def end_loan(self, ticket: Ticket, now: float) -> None:
+        """A borrower has run."""
+        if ticket.state is RUNNING:
+            self.loans.give_back(ticket, now)
+            ticket.state = ENDED
+        self._withdraw(ticket, now)
+        self.serve(now)
+
+    # Serving the waiters.
+
     def serve(self, now: float, awake: Ticket | None = None) -> None:
-        """Give the free slots to waiters. `awake` is one who needs no waking."""
+        """Admit every waiter who can go. `awake` is one who needs no waking."""
+        if self.loans.waiting:
+            self._serve_borrowers(now, awake)
         slots, queue = self._slots, self._slots.queue
+        passed_over: list[Line] = []  # parked for this round only
+        short_of_total = None
         while queue.size:
-            if self.dry_run is not None:
-                ticket, alive = next(queue.heads(slots)), True
-            elif slots.in_flight >= slots.size:
-                slots.stalled_on = NO_SLOT
-                return
-            elif turn := slots.next_waiter(now, awake):
-                ticket, alive = turn
-            else:
-                self._note_quota(slots.stalled_on, now)
-                return
-            slots.remove(ticket, served=True)
-            waiter, ticket.waiter = ticket.waiter, None
-            if not alive:
-                ticket.state = ENDED
+            if slots.in_flight >= slots.size and self.dry_run is None:
+                self._stalled_on = NO_SLOT
+                break
+            if (ticket := queue.first(slots)) is None:
+                break
+            if (obstacle := self._obstacle(ticket, now)) is None:
+                slots.remove(ticket, served=True)
+                self._hand_over(ticket, now, awake)
+            elif not self._step_aside(ticket, obstacle, now, awake, passed_over):
+                short_of_total = ticket if obstacle is TOTAL_FULL else None
+                break
+        for line in passed_over:
+            line.wake()
+        if short_of_total is not None or self._awaited_total is not None:
+            self._wait_for_total(short_of_total)
+
+    def _serve_borrowers(self, now: float, awake: Ticket | None) -> None:
+        for ticket in list(self.loans.waiting):
+            if ticket.state is not WAITING:
                 continue
-            # Hand the slot over before waking the waiter, or a newcomer could take it first.
-            slots.take(ticket, now, HANDED)
-            if ticket is not awake and waiter and not waiter.wake():
+            if (obstacle := self._obstacle(ticket, now)) is None:
+                self.loans.remove(ticket)
+                self._hand_over(ticket, now, awake)
+            else:
+                self._set_alarm(ticket, obstacle, now, awake)
+
+    def _hand_over(self, ticket: Ticket, now: float, awake: Ticket | None) -> None:
+        if self.dry_run is not None:
+            ticket.total = None
+        # Hand the slot over before waking the waiter, or a newcomer could take it first.
+        self._source(ticket).take(ticket, now, HANDED)
+        if ticket is not awake and ticket.waiter is not None and not ticket.waiter.wake():
+            self._withdraw(ticket, now)
+
+    def _step_aside(
+        self,
+        ticket: Ticket,
+        obstacle: Obstacle,
+        now: float,
+        awake: Ticket | None,
+        passed_over: list[Line],
+    ) -> bool:
+        """The next waiter cannot go. Returns False if those behind it cannot either."""
+        slots, own = self._slots, ticket.constraint if obstacle.is_own else None
+        if own is not None and (narrower := own.narrower()) is not None:
+            slots.remove(ticket)
+            ticket.constraint = narrower
+            slots.push(ticket)
+            return True
+        self._stalled_on, line = obstacle, slots.queue.line_of(ticket)
+        line.front = ticket if own is not None or obstacle.reason is Reason.QUOTA else None
+        self._note_quota(obstacle, now)
+        if not self._set_alarm(ticket, obstacle, now, awake):
+            return True
+        if obstacle is KIND_FULL:
+            passed_over.append(line := slots.queue.separate_kind(ticket))
+        elif own is None:
+            return False
+        elif not own.watch(line.wake):
+            passed_over.append(line)
+        line.park()
+        return True
+
+    def _set_alarm(
+        self, ticket: Ticket, obstacle: Obstacle, now: float, awake: Ticket | None
+    ) -> bool:
+        """Have the waiter wake when the obstacle should be gone. False if it can never run.
+
+        So the first in a line keeps the time for those behind it, and the engine needs no timer.
+        """
+        if now + obstacle.delay < ticket.alarm - ALARM_SLACK:
+            ticket.alarm = now + obstacle.delay
+            if ticket is not awake and ticket.waiter is not None and not ticket.waiter.wake():
                 self._withdraw(ticket, now)
+                return False
+        return True
+
+    def _wait_for_total(self, ticket: Ticket | None) -> None:
+        """Wait for a share on behalf of this waiter, or of none."""
+        total = None if ticket is None else ticket.total
+        if self._awaited_total is not None and self._awaited_total is not total:
+            self._awaited_total.stop_waiting(self._slots)
+        self._awaited_total = total
+        if ticket is not None and total is not None:
+            total.wait(self._slots, ticket.priority, self.serve)
 
     def _push(self, ticket: Ticket, waiter: Waiter, now: float) -> bool:
         """Queue the call, and say whether its turn came at once."""
         ticket.state, ticket.waiter, ticket.alarm = WAITING, waiter, inf
-        self._slots.push(ticket)
+        self._source(ticket).push(ticket)
         self.serve(now, ticket)
         return self._resume(ticket, now)
 
     def _resume(self, ticket: Ticket, now: float) -> bool:
-        if ticket.state != HANDED:
+        if ticket.state is not HANDED:
             return False
-        ticket.state, ticket.began = RUNNING, now  # waiting is never latency
-        for observer in self.observers:
-            observer.admitted(max(0.0, now - ticket.arrived))
+        ticket.state, ticket.waiter, ticket.began = RUNNING, None, now  # waiting is never latency
+        if ticket.lender is None:
+            for observer in self.observers:
+                observer.admitted(max(0.0, now - ticket.arrived))
         return True
 
+    def _leave_queue(self, ticket: Ticket) -> None:
+        self._source(ticket).remove(ticket)
+        ticket.state = NEW
+
     def _withdraw(self, ticket: Ticket, now: float) -> None:
-        """Take out a call that never ran, whether it is queued or has been given a slot."""
-        if ticket.state == WAITING:
-            self._slots.remove(ticket)
-        elif ticket.state in (HANDED, RUNNING):
-            self._slots.undo(ticket, now)
+        """End a call that never ran, whether it is queued or has been given a slot."""
+        had_slot = ticket.state in (HANDED, RUNNING)
+        if ticket.state is WAITING:
+            self._leave_queue(ticket)
+        elif had_slot:
+            self._source(ticket).undo(ticket, now)
         ticket.state, ticket.waiter = ENDED, None
+        if ticket.lender is not None and ticket.lender.borrower is ticket:
+            if (lender := self.loans.close(ticket)) is not None:
+                self.free(lender, now, None)
+        elif had_slot and ticket.total is not None:
+            ticket.total.offer(now)
+
+    def _source(self, ticket: Ticket) -> Loans | Semaphore:
+        return self._slots if ticket.lender is None else self.loans
+
+    def _obstacle(self, ticket: Ticket, now: float) -> Obstacle | None:
+        return self._source(ticket).obstacle(ticket, now) if self.dry_run is None else None
 
     # Refusing.
 
-    def count_refusal(self, reason: Reason, now: float) -> None:
-        self._governor.log.refused(reason, self._slots.capacity(now), now, self._governor.advice)
-        for observer in self.observers:
-            observer.refused(reason, True)
-
     def _refusal(self, ticket: Ticket, obstacle: Obstacle, now: float) -> Refusal | None:
-        """Why a newcomer is refused rather than queued, if it is."""
-        slots, max_wait = self._slots, ticket.max_wait
-        if max_wait is not None:
-            constraint, wait = self._longest_wait(ticket, now)
-            if wait > max_wait:
-                self._note_quota((constraint, wait), now)
-                return constraint.reason, wait
-            if max_wait == 0:
-                return self._explain(ticket, obstacle, now)
-            if self._shedder and (size := slots.capacity(now)):
-                ahead, gap = slots.queue.ahead_of(ticket), slots.mean_hold / size
-                if self._shedder.refuses(ticket.priority, ahead, gap, max_wait, now):
-                    return Reason.SHED, None
-        if slots.queue.size >= self._max_waiting:
-            if (displaced := slots.queue.to_displace(ticket)) is None:
-                return Reason.QUEUE_FULL, None
+        """Why a newcomer is refused, if it is. It may take the place of a waiter instead."""
+        if (refusal := self._refusals.at_arrival(ticket, obstacle, now)) is not None:
+            return refusal
+        queue = self._slots.queue
+        if queue.size >= self._refusals.max_waiting and ticket.lender is None:
+            if (displaced := queue.to_displace(ticket)) is None:
+                return Refusal(Reason.QUEUE_FULL)
             waiter = displaced.waiter
-            self._dismiss(displaced, (Reason.QUEUE_FULL, None), now)
-            if waiter:
+            self._refuse(displaced, Refusal(Reason.QUEUE_FULL), now)
+            if waiter is not None:
                 waiter.wake()
         return None
 
-    def _explain(self, ticket: Ticket, obstacle: Obstacle, now: float) -> Refusal:
-        """What to tell a caller whose `max_wait` is up."""
-        constraint, delay = obstacle
-        reason = self._slots.tightest(now)[1] if obstacle is NO_SLOT else constraint.reason
-        if reason is Reason.QUOTA:
-            return reason, self._longest_wait(ticket, now)[1] or (delay if delay < inf else None)
-        timed_out = ticket.max_wait and reason in (Reason.FULL, Reason.RESERVED)
-        return Reason.TIMEOUT if timed_out else reason, None
-
-    def _longest_wait(self, ticket: Ticket, now: float) -> Obstacle:
-        longest = NO_SLOT[0], 0.0
-        for constraint in self._slots.constraints_on(ticket):
-            if (wait := constraint.least_wait(ticket, now)) > longest[1]:
-                longest = constraint, wait
-        return longest
-
-    def _dismiss(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
+    def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
+        slots, governor, reason = self._slots, self._governor, refusal.reason
+        if refusal.quota is not None:
+            self._note_quota(refusal.quota, now)
+        if ticket.lender is None and reason not in _NOT_FOR_LACK_OF_ROOM:
+            slots.note_no_room(ticket, now)
         self._withdraw(ticket, now)
-        ticket.refusal = BulkheadFull(self._name, self._slots.capacity(now), *refusal)
-        if refusal[0] is not Reason.QUOTA:
-            self._slots.note_no_room(ticket, now)
-        self.count_refusal(refusal[0], now)
+        ticket.refusal = self._refusals.error(refusal, now)
+        governor.log.refused(reason, slots.capacity(now), now, governor.advice)
+        for observer in self.observers:
+            observer.refused(reason, True)
 
     # A dry run.
 
@@ -179,46 +299,61 @@ class Admission:
             return
         self._governor.overridden = True
         if self.dry_run is None:
-            self.dry_run = DryRun(self._slots, self._max_waiting)
+            self.dry_run = DryRun(self._slots, self._refusals.max_waiting)
             self._slots.add(self.dry_run)
+            self._slots.queue.wake_all()
         else:
             self._slots.drop(self.dry_run)
             self._slots.count_everyone(now)
             self.dry_run = None
 
-    def admit_unenforced(self, ticket: Ticket, dry_run: DryRun, now: float) -> None:
+    def _admit_unenforced(self, ticket: Ticket, dry_run: DryRun, now: float) -> None:
+        ticket.total = None  # which a dry run neither counts against nor models
         if (obstacle := self._slots.obstacle(ticket, now)) is not None:
             self._note_blocked(ticket, obstacle, now)
         reason = None if ticket.patient else dry_run.refusal(ticket, obstacle, now)
         if reason is not None:
             self.would_reject += 1
-            if reason is not Reason.QUOTA:
+            if reason not in _NOT_FOR_LACK_OF_ROOM:
                 self._slots.note_no_room(ticket, now)
             for observer in self.observers:
                 observer.refused(reason, False)
         self._slots.take(ticket, now, RUNNING, counts=reason is None)
 
-    # What the policy and the operator hear of it.
+    # What the policy, the operator and the runtime hear of it.
 
     def demand(self, now: float) -> int:
         """The waiters whom more slots would help. Also forgets the holds that have ended."""
         if self.quota_holds:
             self.quota_holds = {label: end for label, end in self.quota_holds.items() if end > now}
-        return 0 if self._slots.stalled_on[0].reason is Reason.QUOTA else self._slots.queue.size
+        queue = self._slots.queue
+        return queue.size - queue.parked if queue.size and self._stalled_on.wants_slots else 0
+
+    def awaited_calls(self, ticket: Ticket, now: float) -> list[Ticket]:
+        """The calls in flight that a waiter depends on: none, if time alone will let it go."""
+        obstacle = self._obstacle(ticket, now) or self._stalled_on
+        if ticket.state is not WAITING or obstacle.delay < inf:
+            return []
+        if obstacle is TOTAL_FULL and ticket.total is not None:
+            return list(ticket.total.running)
+        return list(self._slots.running)
+
+    def forked(self) -> None:
+        self.loans, self._awaited_total = Loans(self._slots), None
 
     def _note_blocked(self, ticket: Ticket, obstacle: Obstacle, now: float) -> None:
         governor = self._governor
         self._slots.note_blocked(ticket, now)
         if obstacle is KIND_FULL:
             governor.blocked_by_kind[ticket.kind] = governor.blocked_by_kind.get(ticket.kind, 0) + 1
-        elif obstacle[0].reason is not Reason.QUOTA:
+        elif obstacle.wants_slots:
             governor.blocked += 1
         elif self.dry_run is None:
             self._note_quota(obstacle, now)
 
     def _note_quota(self, obstacle: Obstacle, now: float) -> None:
-        constraint, delay = obstacle
-        if constraint.reason is Reason.QUOTA and 0 < delay < inf:
-            if constraint.label in self.quota_holds or len(self.quota_holds) < MOST_QUOTAS_SHOWN:
-                self.quota_holds[constraint.label] = now + delay
-            self._governor.log.held_by_quota(constraint.label, delay, now)
+        reason, delay, quota, _ = obstacle
+        if quota is not None and reason is Reason.QUOTA and 0 < delay < inf:
+            if quota.label in self.quota_holds or len(self.quota_holds) < MOST_QUOTAS_SHOWN:
+                self.quota_holds[quota.label] = now + delay
+            self._governor.log.held_by_quota(quota.label, delay, now)

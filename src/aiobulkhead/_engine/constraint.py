@@ -37,6 +37,13 @@ class Constraint:
         cap = self.cap(now)
         return 0.0 if cap is None or slots.in_flight < cap else inf
 
+    def narrower(self) -> "Constraint | None":
+        """For a call's own constraint, which has just delayed it but may not delay its whole line.
+
+        The call then moves to the line of the constraint that is returned, which has no narrower.
+        """
+        return None
+
     def watch(self, wake: Callable[[], None]) -> bool:
         """For a call's own constraint, which has just delayed it: may its line be set aside?
 
@@ -75,6 +82,10 @@ class Constraint:
 
     def forked(self) -> None:
         """This is a child process, in which no call is in flight or queued."""
+
+    def needs_thread(self, thread: int) -> bool:
+        """Whether it could hold calls back for ever while that thread's event loop is blocked."""
+        return False
 
     def pending(self, now: float) -> bool:
         """Whether forgetting an idle bulkhead would let calls past that this still holds back."""

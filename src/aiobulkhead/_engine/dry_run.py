@@ -5,7 +5,8 @@ from weakref import proxy
 
 from .._types import Reason
 from .constraint import Constraint
-from .semaphore import NO_SLOT, Obstacle, Semaphore
+from .obstacles import NO_SLOT, Obstacle
+from .semaphore import Semaphore
 from .ticket import Ticket
 
 
@@ -22,10 +23,10 @@ class DryRun(Constraint):
         """Why the call would have been refused, if it would."""
         slots, max_wait = self._slots, ticket.max_wait
         limit, reason = slots.tightest(now)
-        if obstacle is not None and obstacle[0].reason is Reason.QUOTA:
+        if obstacle is not None and not obstacle.wants_slots:
             # Those who would be waiting have been charged, so the delay is the whole wait.
-            if max_wait is not None and obstacle[1] > max_wait:
-                return Reason.QUOTA
+            if max_wait is not None and obstacle.delay > max_wait:
+                return obstacle.reason
             obstacle = None
         excess = max(1, slots.in_flight + 1 - limit) if obstacle else 0
         if self._admits(excess, limit, max_wait, now):
@@ -35,7 +36,7 @@ class DryRun(Constraint):
         if max_wait is None:
             return Reason.QUEUE_FULL
         if obstacle is not None and obstacle is not NO_SLOT:
-            reason = obstacle[0].reason
+            reason = obstacle.reason
         return Reason.TIMEOUT if max_wait and reason in (Reason.FULL, Reason.RESERVED) else reason
 
     def released(self, ticket: Ticket, now: float) -> None:

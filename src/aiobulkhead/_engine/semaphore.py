@@ -1,34 +1,21 @@
-"""A resizable semaphore: whether a call may go, and which waiter goes next."""
+"""A resizable semaphore: who holds its slots, who waits, and what stands in a call's way."""
 
-from collections.abc import Collection, Mapping
-from math import inf
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
 from weakref import proxy
 
 from .._types import Reason
 from .constraint import Constraint
 from .holders import Holders
+from .obstacles import KIND_FULL, NO_SLOT, TOTAL_FULL, Obstacle
 from .queue import WaitQueue
 from .reserves import FairShare, Headroom, cannot_wait
-from .ticket import ENDED, NORMAL, Ticket
+from .ticket import ENDED, NORMAL, State, Ticket
 
 HOLD_MEMORY = 50  # calls over which the mean hold time is taken
-ALARM_SLACK = 1e-4  # seconds by which an alarm must move up to be worth a wake-up
-
-Obstacle = tuple[Constraint, float]  # what is in the way, and the seconds until it is asked again
-NO_SLOT: Obstacle = Constraint(), inf
-KIND_FULL: Obstacle = Constraint(), inf
 
 
 class Semaphore:
     """Slots, the constraints on them, and the queue for them. To resize it, assign `size`."""
-
-    __slots__ = (
-        *("_caps", "_fair_share", "_headroom", "_holds", "admitted", "constraints", "in_flight"),
-        *("kind_limits", "kinds", "mean_hold", "peak", "queue", "running", "size", "stalled_on"),
-        *("_grown", "companion", "tenants", "units", "__weakref__"),
-    )
 
     def __init__(self) -> None:
         self.size = self.admitted = self._holds = 0
@@ -36,14 +23,10 @@ class Semaphore:
         self.running: dict[Ticket, bool] = {}
         self.in_flight = 0  # those that count
         self.peak = 0  # the most running since the governor last reset it
-        # A dict that its owner fills only while a call runs, and so cannot safely clear itself.
-        self.companion: dict[Any, Any] = self.running
-        self._grown = False  # whether they may have held several calls since they were cleared
         self.mean_hold = 0.0
         self.kinds, self.tenants = Holders(), Holders()
         self.kind_limits: Mapping[str | None, int] = {}
         self.queue = WaitQueue()
-        self.stalled_on = NO_SLOT  # what stopped the last waiter who was offered a slot
         self.constraints: tuple[Constraint, ...] = ()
         self.units: Collection[str] = ()  # of cost
         self._caps: tuple[Constraint, ...] = ()
@@ -55,23 +38,23 @@ class Semaphore:
         if self.kind_limits and self.kind_is_full(ticket.kind):
             return KIND_FULL
         if (own := ticket.constraint) is not None and (delay := own.delay(ticket, self, now)):
-            return own, delay
+            return Obstacle(own.reason, delay, own, is_own=True)
         if self.in_flight >= self.size:
             return NO_SLOT
-        if self.constraints:  # quicker than an empty loop
-            for constraint in self.constraints:
-                if delay := constraint.delay(ticket, self, now):
-                    return constraint, delay
+        for constraint in self.constraints:
+            if delay := constraint.delay(ticket, self, now):
+                return Obstacle(constraint.reason, delay, constraint)
+        if ticket.total is not None and not ticket.total.has_room(self):
+            return TOTAL_FULL
         return None
 
-    def take(self, ticket: Ticket, now: float, state: int, counts: bool = True) -> None:
+    def take(self, ticket: Ticket, now: float, state: State, counts: bool = True) -> None:
         self.running[ticket] = counts
         self.admitted += 1
         ticket.state, ticket.began = state, now
         ticket.concurrency = concurrency = len(self.running)
         if concurrency > self.peak:
             self.peak = concurrency
-            self._grown |= concurrency > 1
         if not counts:
             return
         self.in_flight += 1
@@ -81,11 +64,12 @@ class Semaphore:
             self.kinds.add(ticket.kind)
         if ticket.tenant is not None:
             self.tenants.add(ticket.tenant)
+        if ticket.total is not None:
+            ticket.total.take(ticket, self)
         if ticket.constraint is not None:
             ticket.constraint.admitted(ticket, now)
-        if self.constraints:
-            for constraint in self.constraints:
-                constraint.admitted(ticket, now)
+        for constraint in self.constraints:
+            constraint.admitted(ticket, now)
 
     def give_back(self, ticket: Ticket, now: float, held: float | None) -> None:
         """`held` is None for a call that says nothing of how long calls take."""
@@ -94,23 +78,22 @@ class Semaphore:
             if self._holds < HOLD_MEMORY:
                 self._holds += 1
             self.mean_hold += (held - self.mean_hold) / self._holds
-        if not self.running.pop(ticket):
+        counted = self.running.pop(ticket)
+        if not self.running:
+            self.running.clear()  # an empty dict keeps the memory of its busiest moment
+        if not counted:
             return
         self.in_flight -= 1
-        if self._grown and not self.running:
-            self._grown = self.peak > 1
-            self.running.clear()  # an empty dict keeps the memory of its busiest moment
-            if not self.companion:
-                self.companion.clear()
         if ticket.kind is not None:
             self.kinds.remove(ticket.kind)
         if ticket.tenant is not None:
             self.tenants.remove(ticket.tenant)
+        if ticket.total is not None:
+            ticket.total.give_back(ticket)
         if ticket.constraint is not None:
             ticket.constraint.released(ticket, now)
-        if self.constraints:
-            for constraint in self.constraints:
-                constraint.released(ticket, now)
+        for constraint in self.constraints:
+            constraint.released(ticket, now)
 
     def undo(self, ticket: Ticket, now: float) -> None:
         """Take back the admission of a call that never ran."""
@@ -147,25 +130,6 @@ class Semaphore:
         self.queue.remove(ticket, served)
         for constraint in self.constraints_on(ticket):
             constraint.queued(ticket, -1)
-
-    def next_waiter(self, now: float, awake: Ticket | None) -> tuple[Ticket, bool] | None:
-        """The waiter who may go now (True), or one who can never run (False), or None.
-
-        A waiter who must wait for a time to come gets an alarm for it, and so keeps the time for
-        those behind. `awake` is one who will see the alarm without being woken.
-        """
-        for ticket in self.queue.heads(self):
-            if (obstacle := self.obstacle(ticket, now)) is None:
-                return ticket, True
-            constraint, delay = self.stalled_on = obstacle
-            self.queue.keep_turn(ticket, constraint.reason is Reason.QUOTA)
-            if now + delay < ticket.alarm - ALARM_SLACK:
-                ticket.alarm = now + delay
-                if ticket is not awake and ticket.waiter and not ticket.waiter.wake():
-                    return ticket, False
-            if obstacle is not KIND_FULL and constraint is not ticket.constraint:
-                break
-        return None
 
     # Constraints.
 
@@ -206,12 +170,16 @@ class Semaphore:
         """A call was refused. If others hold far more than it does, keep room for its like."""
         if not cannot_wait(ticket, self):
             return
-        for holders, attribute in (self.tenants, "tenant"), (self.kinds, "kind"):
+        groupings: list[tuple[Holders, Callable[[Ticket], Hashable]]] = [
+            (self.tenants, lambda ticket: ticket.tenant),
+            (self.kinds, lambda ticket: ticket.kind),
+        ]
+        for holders, holder_of in groupings:
             current = self._fair_share
             if current is not None and current.holders is holders:
                 return
             # Tenants come before kinds, or a tenant could gain by sending many kinds.
-            reserve = FairShare(proxy(self), holders, attrgetter(attribute))
+            reserve = FairShare(proxy(self), holders, holder_of)
             if reserve.serves(ticket, now):
                 self.drop(current)
                 self.add(reserve)

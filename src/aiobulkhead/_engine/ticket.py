@@ -1,19 +1,31 @@
-"""One call, as the engine keeps it."""
+"""One call, as the engine keeps it. Only the engine changes it."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from enum import Enum, auto
 from types import MappingProxyType
-from typing import Any, Final, Protocol
+from typing import TYPE_CHECKING, Final, Protocol
 
-from .._permit import Cost, Permit
 from .._types import BulkheadFull, Outcome, Priority
 
-NORMAL: Final = Priority.NORMAL  # a global is quicker to look up than an enum's member
-FREE: Final[Mapping[str, float]] = MappingProxyType({})
+if TYPE_CHECKING:
+    from .constraint import Constraint
+    from .queue import Lane
+    from .total import Total
 
-# A ticket's states. HANDED: it has been given a slot, and its waiter has yet to wake.
-NEW, WAITING, HANDED, RUNNING, ENDED = range(5)
+
+class State(Enum):
+    NEW = auto()
+    WAITING = auto()
+    HANDED = auto()  # it has been given a slot, and its waiter has yet to wake
+    RUNNING = auto()
+    ENDED = auto()
+
+
+NEW, WAITING, HANDED, RUNNING, ENDED = State
+NORMAL: Final = Priority.NORMAL
+FREE: Final[Mapping[str, float]] = MappingProxyType({})
 
 
 class Waiter(Protocol):
@@ -29,78 +41,114 @@ class Clock(Protocol):
     def time(self) -> float: ...
 
 
-class Issuer(Protocol):
-    """What a ticket needs of its limiter."""
+class Ticket:
+    """A call from its arrival to its end. The class attributes are what most calls leave alone."""
 
-    @property
-    def clock(self) -> Clock: ...
+    # What it needs besides a slot. These are set before it arrives.
+    cost = FREE
+    constraint: Constraint | None = None  # on this call alone
+    total: Total | None = None
+    lender: Ticket | None = None  # a running call whose slot it may use
+    patient = False  # exempt from max_waiting, and never displaced
 
-    def charge(self, ticket: Ticket, cost: Cost) -> None: ...
-
-
-class Ticket(Permit):
-    """A call from its arrival to its end."""
-
-    # What most calls use has a slot. The rest costs a call nothing until it is set.
-    __slots__ = (
-        *("_issuer", "max_wait", "priority", "kind", "tenant", "constraint", "state", "began"),
-        *("concurrency", "latency", "outcome", "loop", "owner", "waiter", "arrived", "alarm"),
-        *("__dict__", "__weakref__"),
-    )
-
-    # Set on the way in.
-    began: float
-    concurrency: int  # calls in flight, itself included
+    # Where it was made. The runtime notes these, and the engine does not read them.
+    loop: object  # None on a plain thread
     owner: int  # identifies its task or thread, without keeping that alive
 
-    cost = FREE
-    patient = False  # exempt from max_waiting, and never displaced
-    on_hold = False  # it has its slot but waits for something else, so the policy must not see it
-    sent: int | None = None
-    received: int | None = None
-    streamed = False
-    unreachable = False  # it failed because no connection could be made
-    claim: Any = None  # whatever its own constraint knows of it
-
-    # Set if it cannot go at once.
+    # While it waits.
     arrived: float
+    lane: Lane | None = None
+    waiter: Waiter | None = None
     alarm: float  # when its waiter should look again, though nobody has woken it
     refusal: BulkheadFull | None = None
 
+    # While it runs.
+    began = 0.0
+    concurrency: int  # calls in flight when it began, itself included
+    borrower: Ticket | None = None
+    streamed = False
+    unreachable = False  # it failed because no connection could be made
+    _callers_time = 0.0  # seconds that it spent waiting on its own caller
+    _time_to_headers: float | None = None  # of a stream whose first chunk has yet to come
+
     def __init__(
         self,
-        issuer: Issuer,
         max_wait: float | None,
         priority: int = NORMAL,
         kind: str | None = None,
         tenant: Hashable = None,
     ) -> None:
-        self._issuer = issuer
         self.max_wait = max_wait
         self.priority = priority
         self.kind = kind
         self.tenant = tenant
-        self.constraint: Any = None  # a Constraint on this call alone
         self.state = NEW
-        self.began = 0.0
-        self.loop: Any = None  # the asyncio loop whose closing would abandon it
-        self.waiter: Waiter | None = None
-        self.latency: float | None = None
+        self.latency: float | None = None  # None until it has been answered
         self.outcome: Outcome | None = None
 
-    def report(self, outcome: Outcome) -> None:
-        if not isinstance(outcome, Outcome):
-            raise TypeError(f"outcome must be an Outcome, not {outcome!r}")
-        self.stop_clock()
+    def costs(self, cost: Mapping[str, float]) -> None:
+        self.cost = cost
+
+    def needs(
+        self, constraint: Constraint | None, total: Total | None, lender: Ticket | None
+    ) -> None:
+        self.constraint, self.total, self.lender = constraint, total, lender
+
+    def be_patient(self) -> None:
+        self.patient = True
+
+    def shorten_wait(self, seconds: float) -> None:
+        """Before it arrives: its caller has only this long."""
+        if self.max_wait is None or seconds < self.max_wait:
+            self.max_wait = max(0.0, seconds)
+
+    def take_refusal(self) -> BulkheadFull | None:
+        """Left on the ticket, its traceback would keep the caller's frames alive in a cycle."""
+        refusal, self.refusal = self.refusal, None
+        return refusal
+
+    @property
+    def can_lend(self) -> bool:
+        return self.state is RUNNING and self.borrower is None and self.lender is None
+
+    @property
+    def on_hold(self) -> bool:
+        return self.state is ENDED
+
+    # How it went. Only its own caller says so, and so these need no lock.
+
+    def elapsed(self, now: float) -> float:
+        """Seconds that it has spent waiting on the dependency."""
+        return max(0.0, now - self.began - self._callers_time)
+
+    def stop_clock(self, now: float) -> None:
+        if self.latency is None:
+            self.latency = self.elapsed(now)
+
+    def judge(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
-    def charge(self, cost: Cost) -> None:
-        self._issuer.charge(self, cost)
+    def fail(self, outcome: Outcome, unreachable: bool) -> None:
+        """It raised. If it was a stream that never sent, all the time that it took is latency."""
+        self.outcome, self.unreachable, self._time_to_headers = outcome, unreachable, None
 
-    def stop_clock(self) -> None:
-        if self.latency is None:
-            self.latency = self._issuer.clock.monotonic() - self.began
+    def waited_on_caller(self, seconds: float) -> None:
+        self._callers_time += seconds
 
-    def restart_clock(self) -> None:
-        """After a wait for something else: waiting is never latency."""
-        self.began, self.on_hold = self._issuer.clock.monotonic(), False
+    def start_stream(self) -> None:
+        """What has been answered so far are a stream's headers, so time it to its first chunk."""
+        self.streamed, self._time_to_headers = True, self.latency
+
+    def await_first_chunk(self) -> None:
+        """Until that comes, let the policy see the call as unanswered."""
+        if self._time_to_headers is not None:
+            self.latency = None
+
+    def first_chunk(self, now: float) -> None:
+        if self._time_to_headers is not None:
+            self.latency, self._time_to_headers = self.elapsed(now), None
+
+    def final_latency(self, now: float) -> float:
+        if self._time_to_headers is not None:  # a stream that never sent shows no queue
+            return self._time_to_headers
+        return now - self.began - self._callers_time if self.latency is None else self.latency

@@ -10,6 +10,7 @@ from threading import RLock
 
 from .._engine.constraint import Constraint
 from .._engine.limiter import Limiter
+from .._engine.lock import lock
 from .._runtime.runtime import Runtime
 from .ledger import Ask, Grant
 
@@ -48,7 +49,6 @@ class Holder:
         self.leases: Sequence[Lease] = ()
         self.limiter: Callable[[], Limiter | None] = lambda: None
         self.last_call = -inf
-        self._outbox: list[Callable[[], object]] = []
         self.forked()
 
     def forked(self) -> None:
@@ -64,7 +64,7 @@ class Holder:
         with self._lock:
             if self.limiter() is not None:
                 return False
-            self.limiter, self._outbox = weakref.ref(runtime.limiter), runtime.journal.outbox
+            self.limiter = weakref.ref(runtime.limiter)
             for lease in self.leases:
                 runtime.limiter.add_constraint(lease)
             return True
@@ -74,7 +74,7 @@ class Holder:
         self.last_call = now
         if not self.enrolled or (urgent and not self._hurried):
             self._hurried = True
-            self._outbox.append(partial(self._on_demand, self))
+            lock.outbox.append(partial(self._on_demand, self))
 
     def in_use(self, now: float) -> bool:
         if (limiter := self.limiter()) is None:

@@ -82,4 +82,4 @@ class SlotLease(Lease):
         if (limiter := self._holder.limiter()) is None:
             return 0
         demand = self._demand.note(now, limiter.in_flight, limiter.waiting, missed)
-        return min(demand, limiter.own_limit)
+        return min(demand, limiter.slots.size)

@@ -9,11 +9,13 @@ from typing import Any
 import grpc
 from grpc import aio
 
+from .._bulkhead import runtime_of
 from .._group import BulkheadGroup
 from .._outcomes.waits import retry_after_in
-from .._types import BulkheadFull, Outcome, Reason
+from .._router import Router
+from .._types import BulkheadFull, Reason
 from .pushback import push_back
-from .rpc import PUSHBACK, Router, Rpc
+from .rpc import PUSHBACK, Rpc, rpc_for
 from .streams import Attendance, Responses
 
 Continuation = Callable[[aio.ClientCallDetails, Any], Awaitable[Any]]
@@ -52,10 +54,10 @@ class Client:
         responses: bool = False,
     ) -> Any:
         method: str | bytes = details.method
-        rpc = self._router.rpc(details, method.decode() if isinstance(method, bytes) else method)
-        if rpc is None:
+        name = method.decode() if isinstance(method, bytes) else method
+        if (rpc := rpc_for(self._router, details, "grpc", name)) is None:
             return await continuation(details, request)
-        rpc.expect(requests, responses)
+        rpc.streams_responses = responses
         arrived = time.monotonic()
         try:
             await rpc.admit(details.timeout)
@@ -94,11 +96,11 @@ class Client:
         if code is grpc.StatusCode.CANCELLED:
             return rpc.end(asyncio.CancelledError())
         if code is grpc.StatusCode.DEADLINE_EXCEEDED and (rpc.answered or squeezed):
-            return rpc.end(outcome=rpc.ticket.outcome or Outcome.IGNORE)  # not the server's doing
+            return rpc.abandon()
         trailers, text = await call.trailing_metadata(), await call.details()
         error = aio.AioRpcError(code, aio.Metadata(), trailers, text)
         if self._respects_pushback and (seconds := retry_after_in(error)):
-            push_back(rpc.runtime.limiter, seconds)
+            push_back(runtime_of(rpc.bulkhead).limiter, seconds)
         return rpc.end(error)
 
 

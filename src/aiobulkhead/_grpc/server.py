@@ -96,7 +96,7 @@ class ServerCall:
         self._behavior = getattr(handler, attribute)
         self._on_thread = self._is_over = False
         if rpc is not None:
-            rpc.expect(*shape)
+            rpc.streams_responses = bool(handler.response_streaming)
 
     async def limited(self) -> Any:
         """The handler to run in place of the application's."""

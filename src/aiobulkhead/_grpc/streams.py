@@ -7,7 +7,6 @@ from typing import Any
 
 from grpc import aio
 
-from .._types import Outcome
 from .rpc import Rpc
 
 # Seconds for which a stream waits on its caller before it gives its slot back. Shorter frees the
@@ -45,7 +44,7 @@ class Attendance:
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(left, self._check)
         else:
-            self._rpc.end(outcome=self._rpc.ticket.outcome or Outcome.IGNORE)
+            self._rpc.abandon()
 
 
 @aio.UnaryStreamCall.register

@@ -2,21 +2,22 @@
 
 import _thread
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any
 
 import anyio
 
-from .call import NEVER_CLOSED, Call
-from .loops import Loop
+from .._runtime.loops import EventLoop
+from .call import NEVER_CLOSED, HttpCall
+from .pools import LoopPools, Pool
 
 # Seconds that closing waits for a refusal's unread body, which nearly always came with the headers.
 LAST_LOOK = 0.05
 
 
 class Body:
-    def __init__(self, stream: Any, call: Call) -> None:
+    def __init__(self, stream: Any, call: HttpCall) -> None:
         self._stream, self._call, self._open = stream, call, True
 
     def __iter__(self) -> Iterator[bytes]:
@@ -53,10 +54,10 @@ class Body:
 
 class AsyncBody:
     def __init__(
-        self, stream: Any, call: Call, loop: Loop, give_back: Callable[[BaseException | None], None]
+        self, stream: Any, call: HttpCall, loop: EventLoop, pools: LoopPools, pool: Pool
     ) -> None:
         self._stream, self._call, self._loop = stream, call, loop
-        self._give_back: Callable[[BaseException | None], None] | None = give_back
+        self._open: tuple[LoopPools, Pool] | None = pools, pool  # where its connection is from
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         call = self._call
@@ -90,14 +91,14 @@ class AsyncBody:
                     break
 
     def _end(self, exc: BaseException | None) -> None:
-        give_back, self._give_back = self._give_back, None
-        if give_back is not None:
+        if self._open is not None:
+            (pools, pool), self._open = self._open, None
             self._call.end(exc)
-            give_back(exc)
+            pools.give_back(pool, self._loop, exc)
 
     def __del__(self) -> None:
-        if self._give_back is not None:
+        if self._open is not None:
             # The collector runs on any thread, and in the middle of anything.
             self._call.abandon()
-            self._loop.close_soon(self.aclose)
+            self._loop.clean_up_soon(self.aclose)
             warnings.warn(NEVER_CLOSED, ResourceWarning, stacklevel=1)

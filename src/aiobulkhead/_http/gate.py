@@ -1,115 +1,84 @@
-"""An adapter's settings, and how they turn a request into a call."""
+"""An HTTP client adapter's settings, and how they turn a request into a call."""
 
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _checks
-from .._bulkhead import BulkheadOptions, runtime_of
-from .._group import BulkheadGroup, defaults_of
+from .._bulkhead import runtime_of
+from .._engine.total import Total
+from .._group import BulkheadGroup
+from .._router import Router, group_for
 from .._runtime.fork import after_fork
+from .._runtime.loops import EventLoop
 from .._types import BulkheadFull, Outcome, Priority
-from .call import Call, Outgoing, Rules
+from .call import ClientSettings, HttpCall
 from .hosts import AS_THE_REQUEST_SAYS, HostGroup, host_defaults
-from .loops import Loop
+from .lending import Lenders, holder
 from .rate_limits import follow
-from .reply import content_length
 from .routes import Routes
-from .slots import BorrowedSlot, Lenders, OwnSlot, Slot
-from .total import Total
 
 
-class HostOptions(BulkheadOptions, total=False):
-    max_size: int
+class Outgoing(NamedTuple):
+    """A request, whichever client made it."""
+
+    host: str
+    method: str
+    target: str  # the path and the query
+    headers: Mapping[str, str]
+    body: bytes | None  # None if it is not in memory
+    timeout: float | None  # the client's own bound on a wait for a connection
+    priority: Priority | None = None
 
 
 class Gate:
+    """`adapter` names the class that the user called, and `refusal` is its error."""
+
     def __init__(
         self,
+        adapter: str,
         refusal: type[BulkheadFull],
         *,
         group: BulkheadGroup | None,
         key: Callable[[Any], str | None] | None,
         kind: Callable[[Any], str | None] | None,
         tenant: Callable[[Any], Hashable] | None,
-        priority: Callable[[Any], Priority] | None = None,
+        priority: Callable[[Any], Priority] | None,
         classify_response: Callable[[Any], Outcome | None] | None,
         max_total: int,
         respect_retry_after: bool,
         respect_rate_limits: bool,
         options: Mapping[str, Any],
     ) -> None:
-        functions = {"key": key, "kind": kind, "tenant": tenant, "priority": priority}
-        for name, function in (*functions.items(), ("classify_response", classify_response)):
-            _checks.optional_function(name, function)
-        self._key, self._kind, self._tenant, self._priority = key, kind, tenant, priority
-        if group is None:
-            group = HostGroup(**options)
-        elif not isinstance(group, BulkheadGroup):
-            raise TypeError(f"group must be a BulkheadGroup, not {group!r}")
-        elif options:
-            raise TypeError(f"{', '.join(options)} would be ignored: set it on the group you gave")
-        self.group = group
+        _checks.optional_function("classify_response", classify_response)
+        self.group = group_for(adapter, group, options, HostGroup)
+        self._router = Router(self.group, key, priority, kind, tenant, host_defaults)
         self._follows_quotas = _checks.flag("respect_rate_limits", respect_rate_limits)
         pauses = _checks.flag("respect_retry_after", respect_retry_after) or respect_rate_limits
-        self._rules = Rules(refusal, classify_response, pauses)
         self._total = Total(_checks.whole("max_total", max_total))
-        self._routes = Routes()
-        self._lenders: Lenders = {}
-        after_fork(self)
+        self._routes, self._lenders = Routes(), Lenders()
+        self._settings = ClientSettings(refusal, classify_response, pauses, self._lenders)
+        after_fork(self._total)
+        after_fork(self._lenders)
 
-    def forked(self) -> None:
-        self._lenders = {}
-
-    def call(
-        self,
-        request: object,
-        outgoing: Outgoing,
-        loop: Loop | None,
-        timeout: float | None,
-        priority: Priority = Priority.NORMAL,
-    ) -> Call:
-        """`loop` is None if the client blocks. `timeout` is its own bound on a wait to connect."""
-        host, method, target, headers, body = outgoing
-        name = host if self._key is None else self._key(request)
-        if name is None:
-            return Call(self._rules, None)
-        if not isinstance(name, str):
-            raise TypeError(f"key must return a str or None, not {name!r}")
-        if self._kind is None:
-            kind: str | None = self._routes.kind(method, target.partition("?")[0], name)
-        else:
-            kind = self._kind(request)
-        tenant = None if self._tenant is None else self._tenant(request)
-        if self._priority is not None:
-            priority = self._priority(request)
-
-        group = self.group
-        defaults = {} if isinstance(group, HostGroup) else host_defaults(defaults_of(group))
-        bulkhead = group.bulkhead(name, **defaults)
+    def call(self, request: object, outgoing: Outgoing, loop: EventLoop | None) -> HttpCall:
+        """`loop` is None if the client blocks."""
+        host, method, target, headers, body, timeout, priority = outgoing
+        if (bulkhead := self._router.bulkhead(request, host)) is None:
+            return HttpCall(self._settings)
+        limiter = runtime_of(bulkhead).limiter
         if (max_wait := bulkhead.max_wait) is AS_THE_REQUEST_SAYS:
             # It may have been worked out from a deadline that has passed.
             max_wait = timeout if timeout is None or timeout > 0 else 0
-        runtime = runtime_of(bulkhead)
-        ticket = runtime.ticket(max_wait, priority, kind, tenant, None)
-        ticket.sent = content_length(headers) if body is None else len(body)
+        kind = self._routes.kind(method, target.partition("?")[0], limiter.name)
+        call = self._router.call(request, bulkhead, kind, priority, max_wait)
         claim = None
         if self._follows_quotas:
-            claim = ticket.constraint = follow(
-                runtime.limiter, method, target, headers, body or b""
-            )
-
-        owner = threading.current_thread() if loop is None else loop.current_task()
-        if loop is not None:
-            loop.keep_ticking(group)
-        # Weak, or a task whose result is a dropped response would keep it alive.
-        holder = weakref.ref(owner), name
-        slot: Slot
-        for lender in tuple(self._lenders.get(holder, ())):
-            if lender.borrower is None:
-                slot = BorrowedSlot(bulkhead, ticket, lender)
-                break
+            claim = follow(limiter, method, target, headers, body or b"")
+        if loop is None:
+            caller = holder(threading.current_thread(), limiter.name)
         else:
-            slot = OwnSlot(bulkhead, ticket, self._total, self._lenders, holder)
-        return Call(self._rules, slot, loop, body or b"", claim)
+            caller = holder(loop.current_task() or loop, limiter.name)
+            self._router.members.adjuster.keep_ticking(loop)
+        call.needs(claim, self._total, self._lenders.find(caller))
+        return HttpCall(self._settings, call, limiter, caller, body, claim)

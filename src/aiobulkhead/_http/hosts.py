@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from .._bulkhead import Bulkhead
-from .._group import BulkheadGroup, defaults_of
+from .._group import BulkheadGroup, members_of
 
 INITIAL_LIMIT = 100  # the size of a plain client's pool, so a healthy workload is no worse off
 
@@ -48,4 +48,4 @@ class HostGroup(BulkheadGroup):
         super().__init__(**defaults | options)
 
     def _create(self, name: str, options: dict[str, Any]) -> Bulkhead:
-        return super()._create(name, options | host_defaults(defaults_of(self) | options))
+        return super()._create(name, options | host_defaults(members_of(self).defaults | options))

@@ -1,11 +1,11 @@
 """The connections of a transport that was given no inner transport."""
 
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict
 
 from .._runtime.fork import after_fork
-from .loops import Loop
+from .._runtime.loops import EventLoop
 
 # A cancellation at the wrong moment strands a connection in httpcore's pool until the pool is
 # closed, so a pool is replaced after this many. Fewer throws away more good connections.
@@ -62,7 +62,7 @@ class Pool:
     def __init__(self, direct: Any, routes: list[tuple[Any, Any]]) -> None:
         self._direct, self._routes = direct, routes
         self._transports = {direct, *(transport for _, transport in routes)}
-        self.requests: set[object] = set()  # that are open, if it may be replaced
+        self.open_requests = 0  # counted only on an event loop
 
     def transport_for(self, url: object) -> Any:
         for pattern, transport in self._routes:
@@ -94,26 +94,31 @@ class ThreadPools:
 class LoopPools:
     """One event loop's pool, and those that it has replaced. Used only on that loop."""
 
-    def __init__(self, blueprint: Blueprint, transport_class: Any) -> None:
-        self._blueprint, self._transport_class = blueprint, transport_class
-        self.current, self._cancellations = blueprint.build(transport_class), 0
+    def __init__(self, first: Pool, build: Callable[[], Pool] | None) -> None:
+        """`build` is None for the user's own transport, which is never replaced."""
+        self.current, self._build, self._cancellations = first, build, 0
         self._replaced: set[Pool] = set()
 
-    def give_back(self, pool: Pool, request: object, cancelled: bool, loop: Loop) -> None:
-        pool.requests.discard(request)
-        if cancelled and pool is self.current:
+    def take(self) -> Pool:
+        self.current.open_requests += 1
+        return self.current
+
+    def give_back(self, pool: Pool, loop: EventLoop, exc: BaseException | None) -> None:
+        """Once for each `take`, with whatever ended the request."""
+        pool.open_requests -= 1
+        cancelled = not (exc is None or isinstance(exc, Exception | GeneratorExit))
+        if cancelled and pool is self.current and self._build is not None:
             self._cancellations += 1
             if self._cancellations >= CANCELLATIONS and len(self._replaced) < MOST_POOLS - 1:
                 self._replaced.add(pool)
-                self.current = self._blueprint.build(self._transport_class)
-                self._cancellations = 0
-        if pool in self._replaced and not pool.requests:
+                self.current, self._cancellations = self._build(), 0
+        if pool in self._replaced and not pool.open_requests:
 
             async def close() -> None:
                 await pool.aclose()
                 self._replaced.discard(pool)
 
-            loop.close_soon(close)
+            loop.clean_up_soon(close)
 
     async def aclose(self) -> None:
         for pool in (self.current, *self._replaced):

@@ -1,12 +1,13 @@
-"""What a response says about its host: the outcome, the latency, the size and any pause."""
+"""What a response says about its host: the outcome, and for a stream the latency."""
 
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
-from .._engine.ticket import Ticket
-from .._outcomes.defaults import BODY_PEEK, needs_body, outcome_of_event, outcome_of_response
+from .._outcomes.defaults import BODY_PEEK, needs_body, outcome_of_response
+from .._outcomes.event_stream import EventStreamWatcher
+from .._runtime.call import Call
 from .._types import Outcome
 
 EVENT_STREAM = "text/event-stream"
@@ -17,67 +18,57 @@ STREAMING_TYPES = frozenset(
 )
 # A reader that comes later than this, in seconds, would make its own delay look like a hung call.
 PROMPT_READER = 0.1
-_OVERLAP = 64  # bytes of a chunk that are searched again, since an event may be split anywhere
 
 Decoder = Callable[[Mapping[str, str], bytes], bytes]
-Verdict = Callable[[int, Mapping[str, str], bytes, Outcome], Outcome]
+Review = Callable[[int, Mapping[str, str], bytes, Outcome], Outcome]
 
 
-def content_length(headers: Mapping[str, str]) -> int | None:
-    declared = headers.get("content-length", "")
+def content_length(declared: str) -> int | None:
     return int(declared) if declared.isdecimal() and len(declared) < 20 else None
 
 
 @lru_cache(maxsize=64)
-def _media_type(content_type: str) -> str:
+def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
 
 
 class Reply:
     """Watches a body go by. It never reads ahead, so the caller gets the bytes as they come."""
 
-    __slots__ = (
-        "_asked_at",
-        "_decode",
-        "_headers",
-        "_read",
-        "_sent",
-        "_start",
-        "_status",
-        "_tail",
-        "_ticket",
-        "_to_headers",
-        "_verdict",
-    )
+    _is_stream = _awaits_first_chunk = False
+    _unread_since: float | None = None  # of a stream, until its caller asks for it
+    _start: bytes | None = None  # of the body, while the outcome waits for it
+    _length: int | None = None  # of that body, if it is declared
+    _events: EventStreamWatcher | None = None  # until an event reports an error
 
     def __init__(
         self,
-        ticket: Ticket,
+        call: Call,
         status: int,
         headers: Mapping[str, str],
-        sent: bytes,
+        sent: bytes | None,
         chosen: Outcome | None,
-        verdict: Verdict | None,
+        review: Review | None,
         decode: Decoder | None,
     ) -> None:
-        """`chosen` is the user's own outcome. `verdict` is asked once, and has the last word."""
-        self._ticket, self._status, self._headers, self._sent = ticket, status, headers, sent
-        self._verdict, self._decode = verdict, decode
-        self._read = 0
-        self._start: bytes | None = None  # of the body, while the outcome waits for it
-        self._tail: bytes | None = None  # of an event stream that may yet report overload
-        self._to_headers: float | None = None  # while a stream's first chunk is awaited
-        self._asked_at: float | None = None
-        outcome = ticket.outcome = chosen or outcome_of_response(status, headers, b"", sent)
+        """`chosen` is the user's own outcome. `review` is asked once, and has the last word."""
+        self._call, self._status, self._headers, self._sent = call, status, headers, sent
+        self._review, self._decode = review, decode
+        outcome = chosen or outcome_of_response(status, headers, b"", sent or b"")
         if chosen is None and needs_body(status, headers):
-            self._start, ticket.received = b"", content_length(headers)
-        elif verdict is not None:
-            ticket.outcome = verdict(status, headers, b"", outcome)
-        media_type = _media_type(headers.get("content-type", ""))
-        if media_type in STREAMING_TYPES and status < 300:
-            ticket.streamed, self._to_headers = True, ticket.latency
-            if media_type == EVENT_STREAM and chosen is None:
-                self._tail = b""
+            self._start, self._length = b"", content_length(headers.get("content-length", ""))
+        elif review is not None:
+            outcome = review(status, headers, b"", outcome)
+        call.answered(outcome)
+        if (
+            status < 300
+            and (sort := media_type(headers.get("content-type", ""))) in STREAMING_TYPES
+        ):
+            call.start_stream()
+            self._is_stream = self._awaits_first_chunk = True
+            self._unread_since = time.monotonic()
+            if sort == EVENT_STREAM and chosen is None:
+                self._events = EventStreamWatcher()
 
     @property
     def undecided(self) -> bool:
@@ -85,55 +76,46 @@ class Reply:
 
     @property
     def wants_chunks(self) -> bool:
-        return self.undecided or self._ticket.streamed
+        return self.undecided or self._is_stream
 
     @property
     def wants_body(self) -> bool:
         """The outcome hangs on a short body that nobody has begun to read."""
-        return self._start == b"" and (self._ticket.received or 0) <= BODY_PEEK
+        return self._start == b"" and (self._length or 0) <= BODY_PEEK
 
     def awaited(self) -> None:
         """The caller asks for the body. Only from now does a stream's silence count as latency."""
-        if self._to_headers is None or self._asked_at is not None:
+        if self._unread_since is None:
             return
-        ticket, self._asked_at = self._ticket, time.monotonic()
+        unread, self._unread_since = time.monotonic() - self._unread_since, None
+        self._call.waited_on_caller(unread)
         # A request with no body subscribes to events, and may rightly hear nothing for hours.
-        if ticket.sent != 0 and self._asked_at - ticket.began - self._to_headers < PROMPT_READER:
-            ticket.latency = None  # still unanswered, as far as the policy can see
+        if self._sent != b"" and unread < PROMPT_READER:
+            self._call.await_first_chunk()
 
     def saw(self, chunk: bytes) -> None:
-        self._read += len(chunk)
-        if self._to_headers is not None and chunk:
-            waited = 0 if self._asked_at is None else time.monotonic() - self._asked_at
-            self._ticket.latency, self._to_headers = self._to_headers + waited, None
-        if self._tail is not None:
-            if outcome := outcome_of_event(text := self._tail + chunk):
-                self._ticket.outcome = outcome
-            self._tail = None if outcome else text[-_OVERLAP:]
+        if self._awaits_first_chunk and chunk:
+            self.awaited()
+            self._awaits_first_chunk = False
+            self._call.first_chunk()
+        if self._events is not None:
+            if outcome := self._events.feed(chunk):
+                self._call.answered(outcome)
+                self._events = None
         elif self._start is not None:
             self._start += chunk[: BODY_PEEK - len(self._start)]
-            if len(self._start) >= min(BODY_PEEK, self._ticket.received or BODY_PEEK):
-                self._settle()
+            if len(self._start) >= min(BODY_PEEK, self._length or BODY_PEEK):
+                self.close()
 
-    def _settle(self) -> None:
-        """Give the outcome that waited for the body, by as much of it as was seen."""
-        body, self._start = self._start or b"", None
+    def close(self) -> None:
+        """Give any outcome that waited for the body, by as much of it as was seen."""
+        if (body := self._start) is None:
+            return
+        self._start = None
         if self._decode is not None:
             with suppress(Exception):  # the caller will hear of a body that cannot be decoded
                 body = self._decode(self._headers, body)[:BODY_PEEK]
-        outcome = outcome_of_response(self._status, self._headers, body, self._sent)
-        if self._verdict is not None:
-            outcome = self._verdict(self._status, self._headers, body, outcome)
-        self._ticket.outcome = outcome
-
-    def count(self, received: int) -> None:
-        """For an adapter that does not show every chunk."""
-        self._read = received
-
-    def close(self) -> None:
-        ticket = self._ticket
-        if self._start is not None:
-            self._settle()
-        if self._to_headers is not None:  # a stream that never sent shows no queue
-            ticket.latency, self._to_headers = self._to_headers, None
-        ticket.received = self._read or content_length(self._headers)
+        outcome = outcome_of_response(self._status, self._headers, body, self._sent or b"")
+        if self._review is not None:
+            outcome = self._review(self._status, self._headers, body, outcome)
+        self._call.answered(outcome)

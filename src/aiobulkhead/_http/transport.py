@@ -5,25 +5,24 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
-from .._group import BulkheadGroup
+from .._group import BulkheadGroup, GroupOptions
+from .._runtime.loops import EventLoop, require_loop
 from .._types import BulkheadFull, Outcome, Priority
 from .body import AsyncBody, Body
-from .call import Call, Outgoing
-from .gate import Gate, HostOptions
+from .call import HttpCall
+from .gate import Gate, Outgoing
 from .hosts import host_key
-from .loops import Loop, current_loop
-from .pools import Blueprint, ConnectionOptions, LoopPools, ThreadPools
+from .pools import Blueprint, ConnectionOptions, LoopPools, Pool, ThreadPools
 
 Request = TypeVar("Request", bound=Any)
 Response = TypeVar("Response", bound=Any)
 Inner = TypeVar("Inner")
 
-NORMAL = Priority.NORMAL
 
-
-class TransportOptions(HostOptions, ConnectionOptions, total=False):
+class TransportOptions(GroupOptions, ConnectionOptions, total=False):
     pass
 
 
@@ -43,6 +42,7 @@ class Transport(Generic[Request, Response, Inner]):
         key: Callable[[Request], str | None] | None = None,
         kind: Callable[[Request], str | None] | None = None,
         tenant: Callable[[Request], Hashable | None] | None = None,
+        priority: Callable[[Request], Priority] | None = None,
         classify_response: Callable[[Response], Outcome | None] | None = None,
         max_total: int = 500,
         respect_retry_after: bool = False,
@@ -52,11 +52,13 @@ class Transport(Generic[Request, Response, Inner]):
         library, settings = self._library, dict(options)
         connection = {n: settings.pop(n) for n in options if n in ConnectionOptions.__annotations__}
         self._gate = Gate(
+            type(self).__name__,
             self._refusal,
             group=group,
             key=key,
             kind=kind,
             tenant=tenant,
+            priority=priority,
             classify_response=classify_response,
             max_total=max_total,
             respect_retry_after=respect_retry_after,
@@ -77,8 +79,12 @@ class Transport(Generic[Request, Response, Inner]):
             names = ", ".join(connection)
             raise TypeError(f"{names} would be ignored: set it on the transport you gave")
         # A connection works only on the loop that opened it.
-        self._loop_pools: weakref.WeakKeyDictionary[Loop, LoopPools] = weakref.WeakKeyDictionary()
-        self._entered: weakref.WeakKeyDictionary[Loop, AsyncExitStack] = weakref.WeakKeyDictionary()
+        self._loop_pools: weakref.WeakKeyDictionary[EventLoop, LoopPools] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._entered: weakref.WeakKeyDictionary[EventLoop, AsyncExitStack] = (
+            weakref.WeakKeyDictionary()
+        )
 
     @property
     def group(self) -> BulkheadGroup:
@@ -102,35 +108,33 @@ class Transport(Generic[Request, Response, Inner]):
         return response
 
     async def handle_async_request(self, request: Request) -> Response:
-        loop, pools, pool = current_loop(), None, None
-        if self._given is not None:
-            inner = self._given_as(self._library.AsyncBaseTransport, "AsyncClient")
-        elif (pools := self._loop_pools.get(loop)) is None:
-            pools = LoopPools(self._blueprint, self._library.AsyncHTTPTransport)
-            self._loop_pools[loop] = pools
-        call = self._call(request, loop)
-
-        def give_back(exc: BaseException | None) -> None:
-            if pools and pool:
-                cancelled = not (exc is None or isinstance(exc, Exception | GeneratorExit))
-                pools.give_back(pool, call, cancelled, loop)
-
+        loop = require_loop()
+        pools = self._loop_pools.get(loop) or self._new_pools(loop)
+        call, pool = self._call(request, loop), None
         try:
             await call.admit()
-            if pools:
-                pool = pools.current
-                pool.requests.add(call)
-                inner = pool.transport_for(request.url)
-            response: Response = await inner.handle_async_request(request)
+            pool = pools.take()
+            response: Response = await pool.transport_for(request.url).handle_async_request(request)
             if self._answered(call, request, response):
-                response.stream = self._async_body(response.stream, call, loop, give_back)
-            else:
-                give_back(None)
+                response.stream = self._async_body(response.stream, call, loop, pools, pool)
+                return response
         except BaseException as exc:
             self._failed(call, exc)
-            give_back(exc)
+            if pool is not None:
+                pools.give_back(pool, loop, exc)
             raise
+        pools.give_back(pool, loop, None)
         return response
+
+    def _new_pools(self, loop: EventLoop) -> LoopPools:
+        if self._given is None:
+            build = partial(self._blueprint.build, self._library.AsyncHTTPTransport)
+            pools = LoopPools(build(), build)
+        else:
+            given = self._given_as(self._library.AsyncBaseTransport, "AsyncClient")
+            pools = LoopPools(Pool(given, []), None)
+        self._loop_pools[loop] = pools
+        return pools
 
     def _given_as(self, base: type, client: str) -> Any:
         if not isinstance(self._given, base):
@@ -138,10 +142,10 @@ class Transport(Generic[Request, Response, Inner]):
             raise TypeError(f"transport must be a {base.__name__} to serve {client}, not {given}")
         return self._given
 
-    def _call(self, request: Request, loop: Loop | None) -> Call:
+    def _call(self, request: Request, loop: EventLoop | None) -> HttpCall:
         extensions, url = request.extensions, request.url
-        priority = extensions.get("bulkhead_priority", NORMAL)
-        if priority is not NORMAL and not isinstance(priority, Priority):
+        priority = extensions.get("bulkhead_priority")
+        if "bulkhead_priority" in extensions and not isinstance(priority, Priority):
             raise TypeError(f"bulkhead_priority must be a Priority, not {priority!r}")
         try:
             body = request.content
@@ -149,13 +153,12 @@ class Transport(Generic[Request, Response, Inner]):
             body = None
         host = host_key(url.scheme, url.raw_host.decode("ascii"), url.port)
         target = url.raw_path.decode("ascii")
-        outgoing = Outgoing(host, request.method, target, request.headers, body)
         timeouts = extensions.get("timeout")
-        return self._gate.call(
-            request, outgoing, loop, timeouts.get("pool") if timeouts else None, priority
-        )
+        wait = timeouts.get("pool") if timeouts else None
+        outgoing = Outgoing(host, request.method, target, request.headers, body, wait, priority)
+        return self._gate.call(request, outgoing, loop)
 
-    def _answered(self, call: Call, request: Request, response: Response) -> bool:
+    def _answered(self, call: HttpCall, request: Request, response: Response) -> bool:
         """Returns whether the body is still to come."""
         response.request = request  # for classify_response; the client sets it only later
         if not response.is_closed:
@@ -173,7 +176,7 @@ class Transport(Generic[Request, Response, Inner]):
     def _decode(self, headers: Mapping[str, str], raw: bytes) -> bytes:
         return bytes(self._library.Response(200, headers=headers, content=raw).content)
 
-    def _failed(self, call: Call, exc: BaseException) -> None:
+    def _failed(self, call: HttpCall, exc: BaseException) -> None:
         if isinstance(exc, self._library.PoolTimeout):
             call.abandon()  # the queue was ours, not the host's
         else:
@@ -197,10 +200,9 @@ class Transport(Generic[Request, Response, Inner]):
             self._given.close()
 
     async def __aenter__(self) -> Self:
-        loop = current_loop()
+        loop = require_loop()
         entered = self._entered.setdefault(loop, AsyncExitStack())
         await entered.enter_async_context(self.group)
-        loop.clients.add(self)
         try:
             if self._given is not None:
                 await self._given_as(self._library.AsyncBaseTransport, "AsyncClient").__aenter__()
@@ -224,12 +226,11 @@ class Transport(Generic[Request, Response, Inner]):
             await self._wind_down()
 
     async def _wind_down(self) -> None:
-        loop = current_loop()
+        loop = require_loop()
         try:
-            if pools := self._loop_pools.get(loop):
+            if self._given is None and (pools := self._loop_pools.get(loop)):
                 await pools.aclose()
         finally:
-            loop.clients.discard(self)
             if entered := self._entered.pop(loop, None):
                 await entered.aclose()
-            await loop.finish_closing()
+            await loop.finish_clean_ups()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import add
 
 from .._engine.limiter import Limiter
+from .._engine.readings import held_by_quota
 
 # Seconds, from a cache hit to a long completion.
 BUCKETS: tuple[float, ...] = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
@@ -35,7 +36,7 @@ def _mode(read: Callable[[Limiter], dict[str, float]]) -> Callable[[Limiter], di
 
 
 def _held_until(limiter: Limiter) -> dict[str, float]:
-    waits = limiter.held_by_quota(time.monotonic())
+    waits = held_by_quota(limiter, time.monotonic())
     return {quota: round(time.time() + seconds, 1) for quota, seconds in waits.items()}
 
 
@@ -54,7 +55,7 @@ GAUGES = (
         "pinned",
         "Bulkheads whose limit is pinned.",
         "{bulkhead}",
-        _mode(lambda of: {"": int(of.pinned is not None)}),
+        _mode(lambda of: {"": int(of.governor.pinned is not None)}),
     ),
     Gauge(
         "unenforced",

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from .. import _checks
 from .._bulkhead import Bulkhead, runtime_of
 from .._engine.events import Observer
-from .._group import BulkheadGroup, on_join
+from .._group import BulkheadGroup, members_of
 from .._runtime.fork import after_fork
 from .catalog import Gauge
 
@@ -73,7 +73,7 @@ class Roster(Generic[SeriesT]):
         if isinstance(source, Bulkhead):
             join(source)
         else:
-            on_join(source, join)
+            members_of(source).on_join.append(join)
             for member in source.values():
                 join(member)
 
@@ -106,7 +106,8 @@ class Roster(Generic[SeriesT]):
             if label == OTHER:
                 self._other = series
             observer = series.observer()
-        runtime_of(bulkhead).limiter.observe(observer)
+        limiter = runtime_of(bulkhead).limiter
+        limiter.update(limiter.admission.observers.append, observer)
         _counters.setdefault(bulkhead, []).append(
             lambda dependency: series.dependency_refused(self._detail("dependency", dependency))
         )

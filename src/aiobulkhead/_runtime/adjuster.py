@@ -1,12 +1,9 @@
-"""The task that ticks bulkheads on a timer, for what no finished call would trigger."""
+"""Ticking bulkheads on a timer, for what no finished call would trigger."""
 
-import asyncio
-import contextvars
-import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextvars import Context
 from dataclasses import dataclass
-from math import inf
 from weakref import ref
 
 import anyio
@@ -14,18 +11,19 @@ import anyio
 from .._engine.limiter import Limiter
 from .._journal import logger
 from .fork import after_fork
-from .tasks import cancel_and_wait
-from .waiters import TaskWaiter, running_loop, task_waiter, trio_task
+from .loops import EventLoop, require_loop
+from .tasks import TaskSet
+from .waiters import TaskWaiter
 
 PERIOD = 0.25  # seconds between rounds, while any bulkhead is busy
 
 
 @dataclass(slots=True)
-class _Run:
-    """The adjuster's task in one event loop."""
+class _Entered:
+    """The adjuster's task in one event loop, and how many blocks there are using it."""
 
-    stop: Callable[[], Awaitable[None]]
-    entered: int = 0
+    tasks: TaskSet
+    blocks: int = 0
 
 
 class Adjuster:
@@ -37,9 +35,9 @@ class Adjuster:
         after_fork(self)
 
     def forked(self) -> None:
-        self._runs: dict[object, _Run] = {}  # by asyncio loop or trio token
+        self._entered: dict[EventLoop, _Entered] = {}
         self._asleep: dict[TaskWaiter, None] = {}
-        self._timer_loop: asyncio.AbstractEventLoop | None = None
+        self._timer_loop: EventLoop | None = None
 
     def watch(self, limiter: Limiter) -> None:
         """Called after each of a member's ticks; the first call after a rest always ticks."""
@@ -53,43 +51,40 @@ class Adjuster:
                     self._asleep.pop(waiter, None)
 
     def enter(self, after_round: Callable[[], None]) -> None:
-        for loop in self._runs.copy():
-            if isinstance(loop, asyncio.AbstractEventLoop) and loop.is_closed():
-                self._runs.pop(loop, None)  # whoever entered there will never leave
-        if (home := _home()) not in self._runs:
-            start = _start_on_trio if trio_task() else _start_on_asyncio
-            self._runs[home] = _Run(start(lambda: self._host(after_round)))
-        self._runs[home].entered += 1
+        for loop in self._entered.copy():
+            if loop.is_closed:
+                self._entered.pop(loop, None)  # whoever entered there will never leave
+        if (loop := require_loop()) not in self._entered:
+            self._entered[loop] = _Entered(tasks := loop.tasks("aiobulkhead adjuster"))
+            loop.clients.add(self)
+            tasks.spawn(self._run, loop, after_round, context=Context())
+        self._entered[loop].blocks += 1
 
     async def leave(self) -> None:
-        if (run := self._runs.get(home := _home())) is not None:
-            run.entered -= 1
-            if not run.entered:
-                del self._runs[home]
-                await run.stop()
+        if (entered := self._entered.get(loop := require_loop())) is not None:
+            entered.blocks -= 1
+            if not entered.blocks:
+                del self._entered[loop]
+                loop.clients.discard(self)
+                await entered.tasks.cancel_all()
 
-    def keep_ticking(self) -> None:
+    def keep_ticking(self, loop: EventLoop) -> None:
         """Make the rounds from a timer, for a client never entered: nobody would end a task."""
-        ticking = self._runs or (self._timer_loop is not None and self._timer_loop.is_running())
-        if not ticking and (loop := running_loop()) is not None:
+        timed = self._timer_loop
+        if not (self._entered or timed is loop or (timed is not None and timed.is_running)):
             self._timer_loop = loop
-            loop.call_later(PERIOD, self._on_timer, context=contextvars.Context())
+            loop.call_later(PERIOD, lambda: self._on_timer(loop))
 
-    def _on_timer(self) -> None:
-        self._timer_loop = None
+    def _on_timer(self, loop: EventLoop) -> None:
+        if self._timer_loop is loop:
+            self._timer_loop = None
         if self._busy:
-            self.keep_ticking()
+            self.keep_ticking(loop)
             self._round()
 
-    async def _host(self, after_round: Callable[[], None]) -> None:
-        # A task group must be left by the task that entered it, and wraps exceptions that pass
-        # through it. In a task of its own it does neither to the user.
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._run, after_round)
-
-    async def _run(self, after_round: Callable[[], None]) -> None:
+    async def _run(self, loop: EventLoop, after_round: Callable[[], None]) -> None:
         while True:
-            self._asleep[waiter := task_waiter()] = None
+            self._asleep[waiter := loop.waiter()] = None
             try:
                 if not self._busy:
                     await waiter.sleep(None)
@@ -105,39 +100,7 @@ class Adjuster:
     def _round(self) -> None:
         now = time.monotonic()
         for reference in self._busy.copy():
-            if (limiter := reference()) is None or limiter.tick(now) == inf:
+            if (limiter := reference()) is not None:
+                limiter.tick(now)
+            if limiter is None or limiter.resting:
                 self._busy.pop(reference, None)
-
-
-def _home() -> object:
-    if trio_task() is not None:
-        return sys.modules["trio"].lowlevel.current_trio_token()
-    return asyncio.get_running_loop()
-
-
-def _start_on_asyncio(host: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
-    async def run() -> None:
-        await host()
-
-    task = asyncio.create_task(run(), name="aiobulkhead adjuster", context=contextvars.Context())
-    return lambda: cancel_and_wait([task])
-
-
-def _start_on_trio(host: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
-    trio = sys.modules["trio"]
-    scope, ended = trio.CancelScope(), trio.Event()
-
-    async def run() -> None:
-        try:
-            with scope:
-                await host()
-        finally:
-            ended.set()
-
-    async def stop() -> None:
-        scope.cancel()
-        with trio.CancelScope(shield=True):
-            await ended.wait()
-
-    trio.lowlevel.spawn_system_task(run, name="aiobulkhead adjuster")
-    return stop

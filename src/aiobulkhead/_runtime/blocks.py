@@ -6,13 +6,13 @@ the match can be a guess. A guess still frees exactly one slot, but records no s
 
 import dis
 import inspect
+import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from threading import RLock
 from types import FrameType
 
 from .._engine.ticket import RUNNING, Ticket
 from .._types import Outcome
+from .waiters import current_owner
 
 MOST_RECENT = 32  # blocks left out of the index, which is the most work that one call can find
 
@@ -20,27 +20,28 @@ _RETURNS = frozenset(code for name, code in dis.opmap.items() if name.startswith
 
 
 class Blocks:
-    __slots__ = ("_index", "_lock", "recent")
+    __slots__ = ("_index", "_lock", "_recent")
 
     def __init__(self) -> None:
-        self.recent: dict[FrameType, Ticket] = {}  # most blocks end while still here, with no lock
+        # By the frame that entered them. Most blocks end while still here, and take no lock.
+        self._recent: dict[FrameType, Ticket] = {}
         self._index: _Index | None = None
-        self._lock = RLock()
+        self._lock = threading.RLock()
 
     def open(self, frame: FrameType, ticket: Ticket) -> None:
-        if frame in self.recent or len(self.recent) >= MOST_RECENT:
+        if frame in self._recent or len(self._recent) >= MOST_RECENT:
             with self._lock:
                 self._indexed()
-        self.recent[frame] = ticket
+        self._recent[frame] = ticket
 
-    def find(
-        self, frame: FrameType, owner: Callable[[], int], exc: BaseException | None
-    ) -> Ticket | None:
-        """Take out the block that is ending, which is not among the recent ones."""
+    def close(self, frame: FrameType, exc: BaseException | None) -> Ticket | None:
+        """Take out the block that is ending."""
+        if (ticket := self._recent.pop(frame, None)) is not None:
+            return ticket
         with self._lock:
             if (index := self._index) is None or frame not in index.by_frame:
                 index = self._indexed()
-            ticket = index.take(frame, owner, exc)
+            ticket = index.take(frame, exc)
             if not (index.by_frame or index.orphans):
                 self._index = None
             return ticket
@@ -51,13 +52,13 @@ class Blocks:
             self._indexed().retire_abandoned()
 
     def forked(self) -> None:
-        self._lock = RLock()
+        self._lock = threading.RLock()
         self.retire_abandoned()
 
     def _indexed(self) -> "_Index":
         index = self._index = self._index or _Index()
-        for frame in list(self.recent.copy()):
-            if (ticket := self.recent.pop(frame, None)) is not None:
+        for frame in list(self._recent.copy()):
+            if (ticket := self._recent.pop(frame, None)) is not None:
                 index.add(frame, ticket)
                 self._index = index  # again, in case a finalizer's exit has just dropped it
         return index
@@ -82,9 +83,7 @@ class _Index:
             self._loose[ticket] = None
             self._loose_by_owner.setdefault(ticket.owner, OrderedDict())[ticket] = None
 
-    def take(
-        self, frame: FrameType, get_owner: Callable[[], int], exc: BaseException | None
-    ) -> Ticket | None:
+    def take(self, frame: FrameType, exc: BaseException | None) -> Ticket | None:
         if frame in self.by_frame:
             return self._remove(self.by_frame[frame][-1], frame)
         if self.orphans and _is_collection(exc):
@@ -93,23 +92,26 @@ class _Index:
         if not self._open:
             return None
         doubt: int | None = None
-        if own := self._loose_by_owner.get(owner := get_owner()):
+        owner = (
+            current_owner() if current_owner() in self._loose_by_owner else threading.get_ident()
+        )
+        if own := self._loose_by_owner.get(owner):
             ticket, sure, doubt = next(reversed(own)), len(own) == 1, owner
         elif len(self._loose) == 1 and None not in self._doubted:
             ticket, sure = next(iter(self._loose)), True
         elif not self._loose and (callers := self._on_the_stack(frame)):
             ticket, sure = callers[-1], len(callers) == 1
         else:
-            # Its own exit will guess in turn. Taking the oldest brings that to an end.
+            # No block matches, so release the oldest. Its own exit will then have to guess too.
             ticket, sure = next(iter(self._open)), len(self._open) == 1
         if not sure or doubt in self._doubted:
             self._doubted.add(doubt)
-            ticket.outcome = Outcome.IGNORE
+            ticket.judge(Outcome.IGNORE)
         return self._remove(ticket, self._open[ticket])
 
     def retire_abandoned(self) -> None:
         for ticket, frame in list(self._open.items()):
-            if ticket.state != RUNNING:
+            if ticket.state is not RUNNING:
                 if ticket in self._loose:
                     self.orphans += 1
                     self._remove(ticket, frame)

@@ -1,8 +1,11 @@
 """A child process inherits locks and slots whose holders it does not have."""
 
 import os
+from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakSet
+
+from .._engine.lock import lock
 
 
 class Forkable(Protocol):
@@ -14,13 +17,20 @@ _watched: WeakSet[Forkable] = WeakSet()
 
 
 def after_fork(item: Forkable) -> None:
+    """Call its `forked` in each child, for as long as it lives."""
     _watched.add(item)
 
 
+def on_fork(callback: Callable[[], object]) -> None:
+    """Call back in each child, for good."""
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(after_in_child=callback)
+
+
 def _in_child() -> None:
+    lock.forked()  # first, since the others may take it
     for item in list(_watched):
         item.forked()
 
 
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_in_child)
+on_fork(_in_child)

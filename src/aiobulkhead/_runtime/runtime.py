@@ -1,52 +1,36 @@
 """One limiter, driven from tasks and threads: this reads the clock, and does the waiting."""
 
-import asyncio
+import threading
 import time
 from collections.abc import Collection, Hashable
 from math import inf
-from threading import get_ident
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from .. import _checks
 from .._engine.governor import Governor
 from .._engine.limiter import Limiter
+from .._engine.lock import lock
 from .._engine.quota import Bucket, Quota, checked_quotas
-from .._engine.ticket import HANDED, RUNNING, WAITING, Ticket
+from .._engine.ticket import HANDED, NEW, RUNNING, WAITING, Ticket
 from .._journal import Journal
 from .._outcomes.classifier import Classifier, Classify, ExceptionTypes
 from .._outcomes.defaults import is_unreachable
 from .._permit import Cost
 from .._policies.protocol import Policy
-from .._types import Outcome, Priority
+from .._types import Priority
 from .blocks import Blocks
 from .fork import after_fork
-from .waiters import (
-    AsyncioWaiter,
-    ThreadWaiter,
-    current_owner,
-    current_task,
-    running_loop,
-    task_waiter,
-    trio_task,
-)
+from .loops import PATROL, EventLoop, current_loop, reclaim, require_loop
+from .waiters import ThreadWaiter, current_owner
 
-# Seconds between a waiting thread's ticks, which stand in for the adjuster's, and before a waiting
-# task first checks that the other loops which hold slots are still open.
-PATROL = 0.25
 SHORTEST_SLEEP = 1e-6  # seconds; less might not move the clock at all
-
-Loop = asyncio.AbstractEventLoop
 
 
 class Runtime:
-    __slots__ = ("__weakref__", "_classifier", "_latest", "_loops", "blocks", "journal", "limiter")
-
     def __init__(self, limiter: Limiter, journal: Journal, classifier: Classifier) -> None:
         self.limiter, self.journal, self._classifier = limiter, journal, classifier
         self.blocks = Blocks()
-        limiter.shrink_when_idle(self.blocks.recent)
-        # The asyncio loops in use, with their waiters, since one can close with tasks unfinished.
-        self._loops: dict[Loop, dict[object, Ticket]] = {}
-        self._latest: tuple[int, Loop | None] = 0, None  # a thread, and the loop last seen in it
+        self._latest_loop: EventLoop | None = None
         after_fork(self)
 
     def ticket(
@@ -55,172 +39,193 @@ class Runtime:
         priority: Priority,
         kind: str | None,
         tenant: Hashable,
-        cost: Cost | None,
+        cost: Cost | None = None,
     ) -> Ticket:
         """A ticket from a user's arguments, which are checked."""
         if not isinstance(priority, Priority):
             raise TypeError(f"priority must be a Priority, not {priority!r}")
         if kind is not None and not isinstance(kind, str):
             raise TypeError(f"kind must be a str or None, not {kind!r}")
-        if tenant is not None and type(tenant) is not str:
-            _check_tenant(tenant)
-        ticket = Ticket(self.limiter, max_wait, priority, kind, tenant)
+        if tenant is not None:
+            _checks.hashable("tenant", tenant)
+        ticket = Ticket(max_wait, priority, kind, tenant)
         if cost is not None:
-            ticket.cost = self.limiter.checked_cost(cost)
+            ticket.costs(self.limiter.checked_cost(cost))
         return ticket
 
-    async def acquire(self, ticket: Ticket) -> None:
-        if not self.try_acquire(ticket):
-            await self.wait(ticket)
+    # Tasks.
 
     def try_acquire(self, ticket: Ticket) -> bool:
-        """For a task. If it fails, `wait`."""
-        thread, loop = self._latest
-        # A task of that loop in this thread shows that it is running. Asking costs a system call.
-        if thread == get_ident() and (task := current_task(loop)) is not None:
+        """Admit the call if that takes no `await`. Otherwise `wait` must follow."""
+        # Most calls come from the loop that the last one came from, which is quicker to confirm.
+        if (loop := self._latest_loop) is not None and (task := loop.current_task()) is not None:
             ticket.loop, ticket.owner = loop, id(task)
         else:
-            ticket.loop, ticket.owner = self._adopt_loop(), current_owner()
+            loop = self._locate(ticket)
+        if loop is not None and loop.enters_with_checkpoint:
+            return False
         try:
             return self.limiter.try_acquire(ticket, time.monotonic())
         except BaseException:  # from a log filter, say, once the slot is taken
-            self.limiter.cancel(ticket, time.monotonic())
+            self.cancel(ticket)
             raise
 
     async def wait(self, ticket: Ticket) -> None:
-        limiter, waiters = self.limiter, self._loops.get(ticket.loop, {})
-        waiter = task_waiter() if ticket.loop is None else AsyncioWaiter(ticket.loop)
-        key = waiter.future if isinstance(waiter, AsyncioWaiter) else None
-        patrol = PATROL if len(self._loops) > (ticket.loop is not None) else inf
+        """Return once the call is admitted, or raise its refusal."""
+        limiter, loop = self.limiter, ticket.loop
+        if not isinstance(loop, EventLoop):
+            loop = require_loop()
+        waiter = loop.waiter()
+        loop.waiting.add(signal := waiter.signal)
         try:
-            if patrol < inf:
-                self.reclaim()
+            if loop.enters_with_checkpoint:
+                await loop.checkpoint()
+                if limiter.try_acquire(ticket, time.monotonic()):
+                    return
+            loop.patrol()
+            reclaim(loop)
             limiter.enqueue(ticket, waiter, now := time.monotonic())
-            waiters[key] = ticket
-            while ticket.state in (WAITING, HANDED):
-                seconds, is_last = _next_sleep(ticket, now, patrol)
+            while ticket.state is WAITING or ticket.state is HANDED:
+                seconds, is_last = _next_sleep(ticket, now, inf)
                 timed_out = await waiter.sleep(seconds)
-                if patrol < inf:
-                    self.reclaim()
-                    patrol *= 2  # so that a long queue costs little
-                if ticket.state == WAITING:
+                if ticket.state is not HANDED:
                     waiter.reset()
                 limiter.poll(ticket, now := time.monotonic(), timed_out and is_last)
         except BaseException:
-            limiter.cancel(ticket, time.monotonic())
+            self.cancel(ticket)
             raise
         finally:
-            waiters.pop(key, None)
-            if not waiters:
-                waiters.clear()  # an empty dict keeps the memory of its busiest moment
-        if ticket.state != RUNNING:
-            await waiter.checkpoint()  # or a retry loop would never let the calls in flight end
+            loop.waiting.remove(signal)
+            if not loop.waiting:
+                loop.waiting.clear()  # an empty set keeps the memory of its busiest moment
+        if ticket.state is NEW:  # its loop was given up for dead, and another thread has resumed it
+            self._locate(ticket)
+            await self.wait(ticket)
+        elif ticket.state is not RUNNING:
+            await loop.checkpoint()  # or a retry loop would never let the calls in flight end
             _refuse(ticket)
+
+    def _locate(self, ticket: Ticket) -> EventLoop | None:
+        ticket.loop = loop = current_loop()
+        ticket.owner = current_owner()
+        if loop is not None:
+            loop.add_user(self)
+            if self._latest_loop is not loop:
+                self._latest_loop = loop
+                self.limiter.tick_at_next_call()  # whatever timer ticked it may be gone
+        return loop
+
+    # Threads.
 
     def acquire_blocking(self, ticket: Ticket, waiter: ThreadWaiter | None = None) -> None:
-        limiter, ticket.loop, ticket.owner = self.limiter, None, get_ident()
+        """Return once the call is admitted, or raise its refusal."""
+        ticket.loop, ticket.owner = None, threading.get_ident()
         try:
-            if limiter.try_acquire(ticket, time.monotonic()):
+            if self.limiter.try_acquire(ticket, time.monotonic()):
                 return
-            self.reclaim()
-            limiter.enqueue(ticket, waiter := waiter or ThreadWaiter(), now := time.monotonic())
-            if ticket.state in (WAITING, HANDED):
-                self.check_may_block()
-            while ticket.state in (WAITING, HANDED):
-                seconds, is_last = _next_sleep(ticket, now, PATROL)
-                timed_out = waiter.sleep(seconds)
-                waiter.reset()
-                if timed_out:
-                    self.reclaim()
-                    limiter.tick(time.monotonic())
-                limiter.poll(ticket, now := time.monotonic(), timed_out and is_last)
+            self._block(ticket, waiter or ThreadWaiter())
         except BaseException:
-            limiter.cancel(ticket, time.monotonic())
+            self.cancel(ticket)
             raise
-        if ticket.state != RUNNING:
+        if ticket.state is not RUNNING:
             _refuse(ticket)
 
-    def check_may_block(self) -> None:
-        if running_loop() or trio_task():
+    def _block(self, ticket: Ticket, waiter: ThreadWaiter) -> None:
+        limiter, loop = self.limiter, current_loop()
+        reclaim(loop)
+        limiter.enqueue(ticket, waiter, now := time.monotonic())
+        if lock.is_delivering():
+            # A log handler's call could be waiting for the very call whose log line it handles.
+            lock.run(limiter.admission.let_past, ticket, now)
+        while ticket.state is WAITING or ticket.state is HANDED:
+            if loop is not None:
+                self.check_can_end(ticket, loop, threading.get_ident())
+            seconds, is_last = _next_sleep(ticket, now, PATROL)
+            timed_out = waiter.sleep(seconds)
+            waiter.reset()
+            if timed_out:  # a waiting thread stands in for the timers that a loop would run
+                reclaim(loop)
+                limiter.tick(time.monotonic())
+            limiter.poll(ticket, now := time.monotonic(), timed_out and is_last)
+
+    def check_can_end(self, ticket: Ticket, loop: EventLoop, thread: int) -> None:
+        """Raise if the wait might never end, given that it blocks `thread`, which runs `loop`."""
+        limiter = self.limiter
+        calls = lock.run(limiter.admission.awaited_calls, ticket, time.monotonic()) or []
+        if limiter.governor.pinned == 0:
+            cause = "it is pinned at 0"
+        elif any(call.loop is loop or (not call.loop and call.owner == thread) for call in calls):
+            cause = "a task of that loop holds the slot"
+        elif any(constraint.needs_thread(thread) for constraint in limiter.constraints):
+            cause = "that loop renews its shared limit"
+        else:
+            return
+        if ticket.state is WAITING:
             raise RuntimeError(
-                f"bulkhead {self.limiter.name!r} would block this thread's event loop while it"
-                " waits; use `async with`, or make the call in another thread"
+                f"bulkhead {limiter.name!r} would block this thread's event loop, perhaps for"
+                f" ever, since {cause}; use `async with`, or make the call in another thread"
             )
 
+    # The end of a call.
+
     def release(self, ticket: Ticket, exc: BaseException | None = None) -> None:
+        """End a call. What it raised gives its outcome, unless it has one already."""
         now = time.monotonic()
         try:
-            if exc is not None and ticket.outcome is None and ticket.state == RUNNING:
-                latency = now - ticket.began if ticket.latency is None else ticket.latency
-                ticket.outcome = self.classify(exc, latency)
-                ticket.unreachable = is_unreachable(exc)
+            if exc is not None and ticket.outcome is None and ticket.state is RUNNING:
+                self.classify(ticket, exc)
         finally:
             self.limiter.release(ticket, now)
 
-    def classify(self, exc: BaseException, latency: float) -> Outcome:
-        return self._classifier.outcome(exc, latency)
+    def classify(self, ticket: Ticket, exc: BaseException) -> None:
+        """Give the call the outcome that `exc` stands for."""
+        latency = ticket.elapsed(time.monotonic()) if ticket.latency is None else ticket.latency
+        ticket.fail(self._classifier.outcome(exc, latency), is_unreachable(exc))
 
-    def reclaim(self) -> None:
-        """Take back the slots and the places in the queue of loops that have closed."""
-        stopped = [loop for loop in self._loops.copy() if not loop.is_running()]
-        if not stopped:
-            return
-        running = self.limiter.running
-        closed = {loop: self._loops.pop(loop, {}) for loop in stopped if loop.is_closed()}
-        lost = [ticket for waiters in closed.values() for ticket in waiters.values()]
-        if lost := lost + [ticket for ticket in running if ticket.loop in closed]:
-            self.limiter.abandon(lost, time.monotonic())
+    def cancel(self, ticket: Ticket) -> None:
+        """The call was never made, so it pays nothing."""
+        self.limiter.cancel(ticket, time.monotonic())
+
+    # Loops that end, and forks.
+
+    def has_calls_on(self, loop: EventLoop) -> bool:
+        return bool(loop.waiting) or any(call.loop is loop for call in self.limiter.running)
+
+    def abandon(self, loop: EventLoop) -> None:
+        if self._latest_loop is loop:
+            self._latest_loop = None
+        if self.has_calls_on(loop):
+            self.limiter.abandon(lambda ticket: ticket.loop is loop)
             self.blocks.retire_abandoned()
-        # Let go of a loop that nobody closed, so that the collector can.
-        for loop in set(stopped) - {ticket.loop for ticket in running} - {self._latest[1]}:
-            if not self._loops.get(loop, True):
-                self._loops.pop(loop, None)
 
     def forked(self) -> None:
-        self._loops, self._latest = {}, (0, None)
+        self._latest_loop = None
         self.limiter.forked()
         self.blocks.forked()
-
-    def _adopt_loop(self) -> Loop | None:
-        if (loop := running_loop()) is None or trio_task() is not None:
-            return None
-        self._latest = get_ident(), loop
-        if loop not in self._loops:
-            self._loops[loop] = {}
-            self.reclaim()
-            self.limiter.tick_at_next_call()
-        return loop
 
 
 def new_runtime(
     name: str,
     *,
     policy: Policy,
-    initial_limit: int | None = None,
-    min_limit: int = 1,
-    max_limit: int = 1000,
-    max_step: int | None = None,
-    max_waiting: int = 1_000_000,
-    overload_on: ExceptionTypes = (),
-    classify: Classify | None = None,
-    shed_early: bool = False,
-    quotas: Collection[Quota] = (),
-    quiet: bool = False,
+    initial_limit: int | None,
+    min_limit: int,
+    max_limit: int,
+    max_step: int | None,
+    max_waiting: int,
+    overload_on: ExceptionTypes,
+    classify: Classify | None,
+    shed_early: bool,
+    quotas: Collection[Quota],
 ) -> Runtime:
-    """The options are `Bulkhead`'s. A `quiet` one writes no log."""
-    journal = Journal(name, quiet)
+    """The options are `Bulkhead`'s."""
+    journal = Journal(name)
+    journal.outbox = lock.outbox
     governor = Governor(policy, initial_limit, min_limit, max_limit, max_step, journal, time)
     limiter = Limiter(name, governor, max_waiting, shed_early)
     for quota in checked_quotas(quotas):
         limiter.add_constraint(Bucket(quota))
     return Runtime(limiter, journal, Classifier(overload_on, classify, governor.window))
-
-
-def _check_tenant(tenant: Any) -> None:
-    try:
-        hash(tenant)
-    except TypeError:
-        raise TypeError(f"tenant must be hashable, not a {type(tenant).__name__}") from None
 
 
 def _next_sleep(ticket: Ticket, now: float, longest: float) -> tuple[float | None, bool]:
@@ -231,8 +236,4 @@ def _next_sleep(ticket: Ticket, now: float, longest: float) -> tuple[float | Non
 
 
 def _refuse(ticket: Ticket) -> NoReturn:
-    # Taken off the ticket, or its traceback would keep the caller's frames alive in a cycle.
-    try:
-        raise ticket.refusal or RuntimeError("the event loop closed while this call was waiting")
-    finally:
-        ticket.refusal = None
+    raise ticket.take_refusal() or RuntimeError("the call was ended while it was waiting")

@@ -42,14 +42,14 @@ def current_owner() -> int:
 
 
 class AsyncioWaiter:
-    __slots__ = ("_thread", "future", "loop")
+    __slots__ = ("_thread", "loop", "signal")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self._thread = loop, threading.get_ident()
+    def __init__(self, loop: asyncio.AbstractEventLoop, thread: int) -> None:
+        self.loop, self._thread = loop, thread
         self.reset()
 
     def reset(self) -> None:
-        self.future: asyncio.Future[bool] = self.loop.create_future()
+        self.signal: asyncio.Future[bool] = self.loop.create_future()
 
     def wake(self) -> bool:
         # Inside a task the loop is awake. A signal handler, on the same thread, must wake it.
@@ -64,25 +64,22 @@ class AsyncioWaiter:
 
     def sleep(self, seconds: float | None) -> Awaitable[bool]:
         # No coroutine unless it is needed: a long queue's main cost is the collector's work.
-        return self.future if seconds is None else self._sleep_at_most(seconds)
+        return self.signal if seconds is None else self._sleep_at_most(seconds)
 
     async def _sleep_at_most(self, seconds: float) -> bool:
         timer = self.loop.call_later(seconds, self._end, True)
         try:
-            return await self.future
+            return await self.signal
         finally:
             timer.cancel()
 
-    async def checkpoint(self) -> None:
-        await asyncio.sleep(0)
-
     def _end(self, timed_out: bool) -> None:
-        if not self.future.done():
-            self.future.set_result(timed_out)
+        if not self.signal.done():
+            self.signal.set_result(timed_out)
 
 
 class TrioWaiter:
-    __slots__ = ("_event", "_token", "_trio")
+    __slots__ = ("_token", "_trio", "signal")
 
     def __init__(self) -> None:
         self._trio = sys.modules["trio"]
@@ -90,23 +87,20 @@ class TrioWaiter:
         self.reset()
 
     def reset(self) -> None:
-        self._event = self._trio.Event()
+        self.signal = self._trio.Event()
 
     def wake(self) -> bool:
         try:
-            self._token.run_sync_soon(self._event.set)
+            self._token.run_sync_soon(self.signal.set)
         except self._trio.RunFinishedError:
             return False
         return True
 
     async def sleep(self, seconds: float | None) -> bool:
         with self._trio.move_on_after(inf if seconds is None else seconds):
-            await self._event.wait()
+            await self.signal.wait()
             return False
         return True
-
-    async def checkpoint(self) -> None:
-        await self._trio.lowlevel.checkpoint()
 
 
 class ThreadWaiter:
@@ -132,9 +126,3 @@ class ThreadWaiter:
 
 
 TaskWaiter = AsyncioWaiter | TrioWaiter
-
-
-def task_waiter() -> TaskWaiter:
-    if trio_task() is not None:
-        return TrioWaiter()
-    return AsyncioWaiter(asyncio.get_running_loop())

@@ -1,11 +1,6 @@
 """Bringing the queue for the CPU into view."""
 
-import asyncio
-from functools import partial
-
-import anyio.lowlevel
-
-_asyncio_checkpoint = partial(asyncio.sleep, 0)  # anyio's would first look for the loop
+from .._runtime.loops import require_loop
 
 # Connections taken from the accept queue, for each slot, before the admitted requests run.
 # Lower lets that queue grow at a smaller overload; higher spends more of a flood on refusing.
@@ -16,12 +11,12 @@ class Arrivals:
     def __init__(self) -> None:
         self.count = 0
 
-    async def let_in(self, limit: int, on_asyncio: bool) -> None:
+    async def let_in(self, limit: int) -> None:
         """Make the requests that wait for the CPU meet the limit, and their wait count as latency.
 
         A handler that never awaits would otherwise always be the only call in flight.
         """
-        checkpoint = _asyncio_checkpoint if on_asyncio else anyio.lowlevel.checkpoint
+        checkpoint = require_loop().checkpoint
         await checkpoint()  # lets in all that were read in the same turn of the loop
         # uvloop accepts only one new connection a turn, so go on while they come one at a time.
         for _ in range(MOST_DRAINED * max(1, limit)):

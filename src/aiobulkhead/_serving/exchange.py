@@ -1,4 +1,4 @@
-"""One ASGI request. It stands between the server and the app, and tells the ticket what passes."""
+"""One ASGI request. It stands between the server and the app, and tells the engine what passes."""
 
 import math
 import sys
@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from .._bulkhead import Bulkhead
-from .._engine.ticket import Ticket
-from .._http.reply import STREAMING_TYPES, content_length
+from .._http.reply import STREAMING_TYPES, content_length, media_type
 from .._http.routes import route_kind
 from .._outcomes.defaults import outcome_of_status
+from .._runtime.call import Call
 from .._types import BulkheadFull, Outcome
 from .inbox import Message, Receive
 from .refusals import DependencyRefusals, refusal_in
@@ -37,30 +37,20 @@ class Exchange:
         self._retry_after, self._log = retry_after, log
         # Both stay None if the request bypasses the bulkhead.
         self.bulkhead: Bulkhead | None = None
-        self.ticket: Ticket | None = None
+        self.call: Call | None = None
         self.started = self.refused = self._disconnected = self._blamed = False
-        self._uploading = 0.0  # seconds spent waiting for the client's body
-        self._uploaded = self._answered = 0  # bytes
-        self._to_headers: float | None = None  # while a stream's first chunk is awaited
+        self._has_uploaded = False
 
     async def run(self, app: App) -> None:
-        ticket = self.ticket
         try:
             await app(self.scope, self.receive, self.send)
         except Exception as exc:
             self._blame(refusal_in(exc))
-            if ticket is not None and not self._disconnected:
-                ticket.outcome = None  # the exception says more than a status can
-                self._to_headers = None
+            if self.call is not None and not self._disconnected:
+                self.call.failed(exc)  # the exception says more than a status can
             raise
-        else:
-            if not self.started:
-                self._report(Outcome.FAILURE)
-        finally:
-            if ticket is not None:
-                ticket.sent, ticket.received = self._request_size(), self._answered
-                if self._to_headers is not None:  # a stream that never sent shows no queue
-                    ticket.latency = self._to_headers
+        if not self.started:
+            self._report(Outcome.FAILURE)
 
     async def receive(self) -> Message:
         asked = time.monotonic()
@@ -70,9 +60,9 @@ class Exchange:
             self._disconnected = True
             if not self.started:
                 self._report(Outcome.IGNORE)
-        elif not self.started:
-            self._uploading += time.monotonic() - asked
-        self._uploaded += len(message.get("body", b""))
+        elif not self.started and self.call is not None:
+            self.call.waited_on_caller(time.monotonic() - asked)
+        self._has_uploaded |= bool(message.get("body"))
         return message
 
     async def send(self, message: Message) -> None:
@@ -86,10 +76,8 @@ class Exchange:
             self.started = True
             if message["status"] < 300:
                 self._watch_for_stream(message)
-        elif size := len(message.get("body", b"")):
-            self._answered += size
-            if self._to_headers is not None and self.ticket is not None:
-                self.ticket.latency, self._to_headers = self._elapsed(self.ticket), None
+        elif message.get("body") and self.call is not None:
+            self.call.first_chunk()
         if not self.refused:
             try:
                 await self._send(message)
@@ -116,23 +104,15 @@ class Exchange:
             self._log.note(self.bulkhead, route, refusal)
 
     def _watch_for_stream(self, start: Message) -> None:
-        if (ticket := self.ticket) is None:
+        if (call := self.call) is None:
             return
         start["headers"] = list(start.get("headers", ()))  # any iterable will do, even a one-shot
-        if header(start, b"content-type").partition(";")[0].strip().lower() in STREAMING_TYPES:
-            ticket.streamed, self._to_headers = True, ticket.latency
+        if media_type(header(start, b"content-type")) in STREAMING_TYPES:
+            call.start_stream()
             # A request with no body subscribes to events, and may rightly hear nothing for hours.
-            if self._request_size():
-                ticket.latency = None  # still unanswered, as far as the policy can see
-
-    def _request_size(self) -> int:
-        declared = content_length({"content-length": header(self.scope, b"content-length")})
-        return declared or self._uploaded
+            if self._has_uploaded or content_length(header(self.scope, b"content-length")):
+                call.await_first_chunk()
 
     def _report(self, outcome: Outcome) -> None:
-        if (ticket := self.ticket) is not None:
-            ticket.outcome = Outcome.IGNORE if self._disconnected else outcome
-            ticket.latency = self._elapsed(ticket)
-
-    def _elapsed(self, ticket: Ticket) -> float:
-        return max(0.0, time.monotonic() - ticket.began - self._uploading)
+        if self.call is not None:
+            self.call.answered(Outcome.IGNORE if self._disconnected else outcome)

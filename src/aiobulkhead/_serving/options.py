@@ -2,23 +2,6 @@
 
 from collections.abc import Iterable
 
-from .._bulkhead import BulkheadOptions
-from .._group import BulkheadGroup
-
-
-class GroupOptions(BulkheadOptions, total=False):
-    max_size: int
-
-
-def group_for(group: BulkheadGroup | None, options: GroupOptions) -> BulkheadGroup:
-    if group is None:
-        return BulkheadGroup(**options)
-    if not isinstance(group, BulkheadGroup):
-        raise TypeError(f"group must be a BulkheadGroup, not {group!r}")
-    if options:
-        raise TypeError(f"{', '.join(options)} would be ignored: set it on the given group")
-    return group
-
 
 def bare_paths(exempt: Iterable[str]) -> set[str]:
     """Without their trailing slashes."""

@@ -1,0 +1,86 @@
+"""How every adapter finds a request's bulkhead, priority, kind and tenant."""
+
+from collections.abc import Callable, Hashable, Mapping
+from types import EllipsisType
+from typing import Any, Generic, TypeVar
+
+from . import _checks
+from ._bulkhead import Bulkhead, runtime_of
+from ._group import BulkheadGroup, GroupOptions, members_of
+from ._runtime.call import Call
+from ._types import Priority
+
+Request = TypeVar("Request")
+
+Defaults = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+def group_for(
+    adapter: str,
+    group: BulkheadGroup | None,
+    options: Mapping[str, Any],
+    new_group: Callable[..., BulkheadGroup] = BulkheadGroup,
+) -> BulkheadGroup:
+    """The group that the user gave to `adapter`, or one made from the other options."""
+    _checks.known_options(adapter, options, GroupOptions.__annotations__)
+    if group is None:
+        return new_group(**options)
+    if not isinstance(group, BulkheadGroup):
+        raise TypeError(f"group must be a BulkheadGroup, not {group!r}")
+    if options:
+        raise TypeError(f"{', '.join(options)} would be ignored: set it on the group you gave")
+    return group
+
+
+class Router(Generic[Request]):
+    """Asks the user's functions, and falls back on what the adapter has read from the request.
+
+    `defaults` gives the settings of a new member, given those that the group has.
+    """
+
+    def __init__(
+        self,
+        group: BulkheadGroup,
+        key: Callable[[Request], str | None] | None,
+        priority: Callable[[Request], Priority] | None,
+        kind: Callable[[Request], str | None] | None,
+        tenant: Callable[[Request], Hashable] | None,
+        defaults: Defaults = lambda chosen: {},
+    ) -> None:
+        functions = {"key": key, "priority": priority, "kind": kind, "tenant": tenant}
+        for option, function in functions.items():
+            _checks.optional_function(option, function)
+        self.group, self.members, self._defaults = group, members_of(group), defaults
+        self._key, self._priority, self._kind, self._tenant = key, priority, kind, tenant
+
+    def bulkhead(self, request: Request, name: str) -> Bulkhead | None:
+        """None if the request bypasses the limit."""
+        if self._key is not None:
+            if (chosen := self._key(request)) is None:
+                return None
+            if not isinstance(chosen, str):
+                raise TypeError(f"key must return a str or None, not {chosen!r}")
+            name = chosen
+        if (member := self.members.use(name)) is not None:
+            return member
+        return self.group.bulkhead(name, **self._defaults(self.members.defaults))
+
+    def call(
+        self,
+        request: Request,
+        bulkhead: Bulkhead,
+        kind: str,
+        priority: Priority | None = None,
+        max_wait: float | EllipsisType | None = ...,
+    ) -> Call:
+        """A `priority` that the request itself carries comes before the user's function."""
+        if priority is None:
+            priority = Priority.NORMAL if self._priority is None else self._priority(request)
+        runtime = runtime_of(bulkhead)
+        ticket = runtime.ticket(
+            bulkhead.max_wait if max_wait is ... else max_wait,
+            priority,
+            kind if self._kind is None else self._kind(request),
+            None if self._tenant is None else self._tenant(request),
+        )
+        return Call(bulkhead, runtime, ticket)
