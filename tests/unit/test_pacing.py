@@ -2,7 +2,16 @@
 
 import pytest
 
-from aiobulkhead._policies.pacing import LONGEST_BACKOFF, STALL, Backoff, Pacer
+from aiobulkhead._policies.pacing import (
+    LONGEST_BACKOFF,
+    LONGEST_REST,
+    LONGEST_TURN,
+    OUTAGE,
+    STALL,
+    Backoff,
+    Pacer,
+    Turns,
+)
 
 
 def waits_of(backoff, calls):
@@ -131,3 +140,68 @@ def test_pacer_takes_one_outage_for_no_rate():
     pacer = Pacer()
     send(pacer, lambda now: not 1 < now < 60, 200)
     assert pacer.gap == 0
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    """Without jitter, and knowing that a call takes 1 s."""
+    monkeypatch.setattr("random.uniform", lambda low, high: (low + high) / 2)
+    turns = Turns()
+    turns.succeeded(-1, 0, queued=0)
+    return turns
+
+
+def play(turns, calls, queued=0.0):
+    """As `waits_of`: "." succeeds in 1 s, "x" is refused, "t" times out and "u" is unreachable."""
+    now, waits = 0.0, []
+    for call in calls:
+        waits.append(turns.wait(now))
+        turns.sent(sent := now + waits[-1])
+        now = sent + {".": 1, "t": 4}.get(call, 0)
+        if call == ".":
+            turns.succeeded(sent, now, queued)
+        else:
+            turns.failed(sent, now, overload=call != "u")
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("calls", "waits"),
+    [
+        pytest.param("....", [0, 0, 0, 0], id="successes never wait"),
+        pytest.param("xxxx", [0, 1.5, 3, 4.5], id="each refusal adds a step"),
+        pytest.param("ttt", [0, 5.5, 11], id="a timeout adds its own length too"),
+        pytest.param("xx" + "." * 50, [0, 1.5, 3] + [0] * 49, id="one stall starts no turns"),
+        pytest.param("uu..uu" + "." * 30, None, id="nor do two outages"),
+        pytest.param("tt..tt" + "." * 30, None, id="nor two hangs"),
+        pytest.param("x.x" + "x" * OUTAGE + "." * 30, None, id="nor a long run of refusals"),
+    ],
+)
+def test_turns(turns, calls, waits):
+    played = play(turns, calls)
+    assert played == waits if waits else played[-29:] == [0] * 29
+
+
+@pytest.mark.parametrize("call", "xtu")
+def test_gap_between_probes_has_a_bound(turns, call):
+    assert max(play(turns, call * 100)) == pytest.approx(LONGEST_REST)
+
+
+def test_client_that_is_refused_again_takes_turns(turns):
+    waits = play(turns, "xxxx" + "." * 30 + "x" + "." * 3 * LONGEST_TURN)[35:]
+    assert [n for n, wait in enumerate(waits) if wait] == [0, LONGEST_TURN, 2 * LONGEST_TURN]
+    assert waits[0] > waits[LONGEST_TURN] > waits[2 * LONGEST_TURN] > 1
+
+
+def test_turns_shrink_to_one_call_where_a_second_is_always_refused(turns):
+    assert all(play(turns, "xxx" + ".x" * 15 + "...")[-3:])
+
+
+def test_turns_end_once_nothing_is_refused(turns):
+    assert not any(play(turns, "xxxx.x" + "." * 500)[-100:])
+    assert not turns.holding
+
+
+@pytest.mark.parametrize(("queued", "rest"), [(0, 0), (-0.2, 0), (0.5, 2), (100, LONGEST_REST)])
+def test_rest_after_each_call_follows_the_time_spent_queueing(turns, queued, rest):
+    assert play(turns, "." * 80, queued)[-1] == pytest.approx(rest, abs=0.01)

@@ -1,11 +1,13 @@
 """Gaps between calls, for when one call at a time is still too many.
 
 `Backoff` is the mechanism: a gap that grows while calls fail, up to a bound, and closes when they
-succeed. `Pacer` adds a memory to it, for a server whose refusals keep coming back: the rate that
-the server accepted in between. Neither reads a clock. Times are seconds, on the caller's clock.
+succeed. That is all that an outage needs. Against a server whose refusals keep coming back it would
+keep forgetting, so two classes add a memory to it. `Pacer` learns the rate that a server allows
+one client. `Turns` shares a server's few slots among many clients. None of them reads a clock.
 """
 
 import math
+import random
 
 
 class Backoff:
@@ -36,12 +38,12 @@ class Backoff:
     def sent(self, now: float) -> None:
         self._counted_from, self._credit = now, max(0, self._credit - 1)
 
-    def failed(self, sent: float, now: float) -> None:
-        """A call that went out at `sent` has failed. The gap counts from now."""
+    def failed(self, sent: float, now: float, at_least: float = 0.0) -> None:
+        """The call that went out at `sent` has failed. The gap grows, and counts from now."""
         self._credit = 0
         # A call sent before the gap last grew says nothing of the new gap, so a wave counts once.
         if sent >= self._grown_at:
-            self.gap = min(self.longest, max(self.first, self.gap * self.growth))
+            self.gap = min(self.longest, max(self.first, at_least, self.gap * self.growth))
             self._counted_from = self._grown_at = now
 
     def succeeded(self) -> None:
@@ -111,8 +113,7 @@ class Pacer:
         elif self.gap or self._backoff.gap or self._refusals >= STALL:
             self._stalled = True
             self._closed_until = max(self._closed_until, now + (asked or 0))
-            self._backoff.first = max(FIRST_BACKOFF, min(RETRY_PART * self.gap, LONGEST_RETRY))
-            self._backoff.failed(sent, now)
+            self._backoff.failed(sent, now, min(RETRY_PART * self.gap, LONGEST_RETRY))
 
     def accepted(self, sent: float, now: float) -> None:
         self._latency += (now - sent - self._latency) / (LATENCY_MEMORY if self._latency else 1)
@@ -147,3 +148,118 @@ class Pacer:
         if self.gap:
             self._backoff.gap /= 4  # so the next stall starts at half of where this one ended
         self._stalled, self._cycle_began, self._successes = False, at, 0
+
+
+# The bound on a gap between turns: these seconds, or this many calls' times if that is longer.
+# More leaves a recovered server unused for longer; less is refused more in a large fleet.
+LONGEST_REST, LONGEST_REST_IN_CALLS = 30.0, 30
+# A failure adds about this many calls' times to the gap, and these seconds at least. More idles the
+# server; less is refused more. It varies by half, or clients that failed together stay in step.
+STEP_IN_CALLS, SHORTEST_STEP = 1.5, 0.05
+# In an outage a failure multiplies the gap by at least this. More is slower to see the recovery;
+# less sends more probes. Outside one, it would starve a client that has had a run of bad luck.
+OUTAGE_GROWTH = 1.3
+OUTAGE = 25  # refusals in a row that are an outage; fewer can be bad luck among many clients
+TIMED_OUT = 3  # calls' times after which an overload was a timeout, not a refusal
+# Each success takes this part off the gap. More is refused more; less idles the server.
+SHRINK = 0.007
+LONGEST_TURN = 20  # calls; longer is less fair, and shorter leaves slots idle between turns
+# A turn that is cut short moves the next one's length this part of the way to its own, and each
+# success adds these calls. They shorten turns to one call at a server that allows no bursts.
+TURN_CUT, TURN_GROWTH = 0.3, 0.05
+CALL_MEMORY = 8  # successes over which a call's time, and its time in a queue, are averaged
+# The rest after a call, in times that calls spend queueing. More idles the server; less queues.
+REST_PER_QUEUEING = 4
+
+
+class Turns:
+    """Gaps for a client that makes one call at a time, among others that it cannot see.
+
+    After an outage, the gap closes as any back-off does. A server that refuses again and again
+    is short of slots instead. Even gaps would leave half of those idle, since each call would have
+    to find one anew, and no gaps would let the first clients keep them for good. So a client that
+    gets in keeps its slot for a *turn* of several calls, and then stays away for a gap.
+
+    A server that queues refuses nothing. There each call is followed by a rest, in proportion to
+    the time that calls spend queueing, which gives every client the same share.
+    """
+
+    def __init__(self) -> None:
+        self._backoff = Backoff(SHORTEST_STEP, LONGEST_REST)
+        self._between_turns = False
+        self._outage = False
+        self._failures = 0  # in a row
+        self._turn = math.inf  # calls in a turn; no bound until one has been cut short
+        self._served = 0  # calls in this turn
+        self._won = 0  # turns in a row without a refusal
+        self._call_time = self._queueing = 0.0
+        self._rest_until = -math.inf
+
+    @property
+    def holding(self) -> bool:
+        """Whether it leaves gaps at present."""
+        return self._between_turns or self._turn < math.inf or self._queueing > 0
+
+    def wait(self, now: float) -> float:
+        """Seconds until the next call may go."""
+        gap = self._backoff.wait(now) if self._between_turns else 0.0
+        return max(gap, self._rest_until - now)
+
+    def sent(self, now: float) -> None:
+        self._backoff.sent(now)
+
+    def failed(self, sent: float, now: float, overload: bool) -> None:
+        """`overload` says that the server was reached, and refused the call or let it time out."""
+        refused = overload and not now - sent > TIMED_OUT * self._call_time > 0
+        backoff = self._backoff
+        in_turn = backoff.gap > 0 and not (self._between_turns or self._outage)
+        self._failures += 1
+        self._outage = not refused or self._failures >= OUTAGE
+        if in_turn and refused:  # the gap was long enough, and the turn too long
+            turn, served = min(self._turn, LONGEST_TURN), min(self._served, LONGEST_TURN)
+            self._turn = max(1, turn + TURN_CUT * (served - turn))
+            backoff.sent(now)
+        else:
+            backoff.growth = OUTAGE_GROWTH if self._outage else 1
+            backoff.longest = max(LONGEST_REST, LONGEST_REST_IN_CALLS * self._call_time)
+            step = max(SHORTEST_STEP, STEP_IN_CALLS * self._call_time) + now - sent
+            backoff.failed(sent, now, at_least=backoff.gap + step * random.uniform(0.5, 1.5))
+        self._between_turns, self._won = True, 0
+
+    def succeeded(self, sent: float, now: float, queued: float) -> None:
+        """`queued` is the time by which the call was slower than usual through load, if any."""
+        self._call_time += (now - sent - self._call_time) / (CALL_MEMORY if self._call_time else 1)
+        self._queueing += (queued - self._queueing) / CALL_MEMORY
+        if not queued and self._queueing < SHRINK * self._call_time:
+            self._queueing = 0.0
+        self._rest_until = now + min(self._backoff.longest, REST_PER_QUEUEING * self._queueing)
+        self._failures = 0
+        if self._outage:
+            self._backoff.succeeded()
+            self._between_turns, self._turn = False, math.inf
+            self._outage = self._backoff.gap > 0
+        elif self._backoff.gap:
+            self._take_turn(now)
+
+    def reset(self) -> None:
+        """Leave no more gaps until calls fail or queue again."""
+        self._end_turns()
+        self._queueing, self._rest_until = 0.0, -math.inf
+
+    def _take_turn(self, now: float) -> None:
+        backoff = self._backoff
+        if self._between_turns:  # it begins; each one in a row is more proof that there is room
+            backoff.gap *= 1 - min(0.5, SHRINK * self._won)
+            self._served, self._won = 0, self._won + 1
+        backoff.gap *= 1 - SHRINK
+        backoff.sent(now)
+        self._served += 1
+        if self._turn < LONGEST_TURN:
+            self._turn += TURN_GROWTH
+        self._between_turns = self._served + 1 > self._turn
+        if backoff.gap < self._call_time / 4:
+            self._end_turns()
+
+    def _end_turns(self) -> None:
+        self._backoff.reset()
+        self._between_turns, self._outage, self._turn = False, False, math.inf
