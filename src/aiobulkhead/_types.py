@@ -50,7 +50,10 @@ ADVICE = {
         " pass max_wait= to wait"
     ),
     Reason.CLOSED: "it is pinned at 0; call unpin(), or pass max_wait= to wait for that",
-    Reason.PAUSED: "the host asked for a pause (Retry-After); raise max_wait= to wait it out",
+    Reason.PAUSED: (
+        "calls are paused, as the server asked (Retry-After) or as min_limit=0 allows while it"
+        " struggles; retry later, or raise max_wait= to wait it out"
+    ),
     Reason.NO_SHARE: "this process's share of the fleet's cap is taken; pass max_wait= to wait",
     Reason.MAX_TOTAL: "too many requests are open over all hosts; raise max_total= or max_wait=",
     Reason.QUOTA: "a quota is used up; retry later, or raise max_wait= to wait for it",

@@ -14,41 +14,40 @@ def quantile(ordered: Sequence[float], q: float) -> float:
 
 
 class Window:
-    """A call is one number, negative if it failed, so a reader never sees half of one."""
+    """The latency of each of the latest `size` calls, and whether it failed."""
 
-    __slots__ = ("_calls", "_recorded", "_size")
-
-    def __init__(self, size: int, compact: bool = False) -> None:
-        """A `compact` one takes half the memory, and keeps seven digits."""
+    def __init__(self, size: int) -> None:
         self._size = size
-        self._calls = array("f" if compact else "d", [0.0]) * size
-        self._recorded = 0
+        self._latencies = array("d", [0.0]) * size
+        self._failed = bytearray(size)
+        self.recorded = 0  # calls since it was made or cleared
 
     def __len__(self) -> int:
-        return min(self._recorded, self._size)
+        return min(self.recorded, self._size)
 
     def record(self, latency: float, failed: bool) -> None:
-        self._calls[self._recorded % self._size] = -float(latency) if failed else latency
-        self._recorded += 1
+        place = self.recorded % self._size
+        self._latencies[place] = latency
+        self._failed[place] = failed
+        self.recorded += 1
 
     def clear(self) -> None:
-        self._recorded = 0
+        self.recorded = 0
 
     def latencies(self) -> list[float]:
         """Quickest first."""
-        return sorted(map(abs, self._calls[: len(self)]))
+        return sorted(self._latencies[: len(self)])
 
     def figures(self, *qs: float) -> list[float]:
-        """Quantiles to show to people, without the digits that a compact window makes up."""
+        """Several quantiles of the latency."""
         latencies = self.latencies()
-        return [float(f"{quantile(latencies, q):.7g}") for q in qs]
+        return [quantile(latencies, q) for q in qs]
 
     def successes(self) -> list[float]:
         """The latencies of the calls that did not fail, quickest first."""
-        # By sign, since a call can fail in no time and -0.0 is not below 0.
-        return sorted([call for call in self._calls[: len(self)] if math.copysign(1, call) > 0])
+        return sorted(self._latencies[n] for n in range(len(self)) if not self._failed[n])
 
     @property
     def error_rate(self) -> float:
         count = len(self)
-        return (count - len(self.successes())) / count if count else 0.0
+        return self._failed.count(True, 0, count) / count if count else 0.0

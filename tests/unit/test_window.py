@@ -43,8 +43,8 @@ def test_cleared_window_forgets_its_errors():
     assert (window.latencies(), window.error_rate) == ([1.0], 0)
 
 
-def test_compact_window_shows_latencies_as_they_were_given():
-    window = Window(3, compact=True)
+def test_window_shows_latencies_as_they_were_given():
+    window = Window(3)
     for latency, failed in (0.1, False), (12.3, True), (0, True):
         window.record(latency, failed)
     assert window.figures(0, 0.5, 1) == [0, 0.1, 12.3]

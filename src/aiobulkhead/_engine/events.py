@@ -24,7 +24,14 @@ class Log(Protocol):
     refusals: dict[Reason, int]
     episode: int  # refusals since the warning, until they stop
 
+    def started(self, state: str, limit: int) -> None: ...
+
     def adjusted(self, change: Adjustment, routine: bool) -> None: ...
+
+    def observed(self, state: str, limit: int, now: float) -> None:
+        """The state and the limit after a tick or an operator's change, whether new or not."""
+
+    def stuck_at_one(self, can_leave_gaps: bool, now: float) -> None: ...
 
     def refused(
         self, reason: Reason, limit: int, now: float, advise: Callable[[Reason, float], str]

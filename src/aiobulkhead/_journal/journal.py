@@ -1,22 +1,21 @@
-"""What a bulkhead tells its operator: the log, and the history of its limit."""
+"""The lines of a bulkhead's log."""
 
 import logging
 import math
-import pickle
 import sys
-import zlib
 from collections.abc import Callable
-from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-from ._types import Adjustment, Reason
+from .._types import Adjustment, Reason
+from .headlines import Headlines, is_far
+from .history import History
 
 logger = logging.getLogger("aiobulkhead")
 
-HISTORY = 50  # adjustments kept
 QUIET_SECONDS = 5.0  # without a refusal, after which refusals have stopped
 REPEAT_SECONDS = 60.0  # between two lines about refusals, a quota, or a broken policy
+STUCK_SECONDS = 600.0  # between two warnings that a limit of 1 is not low enough
 
 _NO_SLOT = Reason.FULL, Reason.RESERVED
 
@@ -24,45 +23,51 @@ _NO_SLOT = Reason.FULL, Reason.RESERVED
 class Journal:
     """Names may come from outside, so every line quotes them with %r."""
 
-    __slots__ = (
-        "_advice",
-        "_failed_at",
-        "_history",
-        "_name",
-        "_quiet",
-        "_quota_at",
-        "_quota_wait",
-        "_refused_at",
-        "_warned_at",
-        "episode",
-        "outbox",
-        "refusals",
-    )
-
-    def __init__(self, name: str, quiet: bool = False) -> None:
-        self._name, self._quiet = name, quiet
-        self._warned_at = self._refused_at = self._failed_at = self._quota_at = -math.inf
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._warned_at = self._refused_at = -math.inf
+        self._failed_at = self._quota_at = self._stuck_at = -math.inf
         self._quota_wait = 0.0
         self._advice = ""  # as first given in this episode, until it has had a second look
-        self._history = b""  # packed by column: as objects it is most of an idle bulkhead's memory
+        self._history = History()
+        self._latest: Adjustment | None = None
         self.outbox: list[Callable[[], object]] = []
         self.refusals: dict[Reason, int] = {}
         self.episode = 0
 
     @property
     def adjustments(self) -> tuple[Adjustment, ...]:
-        return tuple(Adjustment(*row) for row in self._rows())
+        return self._history.adjustments()
+
+    def started(self, state: str, limit: int) -> None:
+        self._state, self._headlines = state, Headlines(state, limit)
 
     def adjusted(self, change: Adjustment, routine: bool) -> None:
-        rows = [*self._rows()[1 - HISTORY :], astuple(change)]
-        self._history = zlib.compress(pickle.dumps(list(zip(*rows, strict=True))))
-        self._write(
-            logging.DEBUG if routine else logging.INFO,
-            "bulkhead %r: limit %d -> %d: %s (in flight %d, p95 %.1f ms, errors %.0f%%)",
-            *(change.old, change.new, change.reason),
-            *(change.in_flight, change.p95 * 1000, change.error_rate * 100),
-            extra={"bulkhead": self._name, "adjustment": change},
-        )
+        self._history.add(change)
+        self._latest = change
+        self._write_change(logging.DEBUG if routine else logging.INFO, change.old, change)
+
+    def observed(self, state: str, limit: int, now: float) -> None:
+        shown, previous, self._state = self._headlines, self._state, state
+        news = shown.is_news(state, limit, now)
+        message = "bulkhead %r: state %r -> %r, at a limit of %d"
+        if news and state != shown.state:
+            self._write(logging.INFO, message, shown.state, state, limit)
+            shown.state = state
+        elif state != previous:
+            self._write(logging.DEBUG, message, previous, state, limit)
+        if news and is_far(limit, shown.limit) and self._latest is not None:
+            self._write_change(logging.INFO, shown.limit, self._latest)
+
+    def stuck_at_one(self, can_leave_gaps: bool, now: float) -> None:
+        if now - self._stuck_at >= STUCK_SECONDS:
+            self._stuck_at = now
+            message = (
+                "bulkhead %r is at a limit of 1, and calls still fail or queue. If one at a time is"
+                " too many, as when many processes share a dependency, pass %s to leave gaps"
+            )
+            options = "min_limit=0" if can_leave_gaps else "min_limit=0 with policy=Auto()"
+            self._write(logging.WARNING, message, options)
 
     def refused(
         self, reason: Reason, limit: int, now: float, advise: Callable[[Reason, float], str]
@@ -107,10 +112,20 @@ class Journal:
         message = f"bulkhead %r {verb} refusing calls at a limit of %d (%s): %s"
         self._write(logging.WARNING, message, limit, reason, advice)
 
-    def _rows(self) -> list[tuple[Any, ...]]:
-        columns = pickle.loads(zlib.decompress(self._history)) if self._history else ()
-        return list(zip(*columns, strict=True))
+    def _write_change(self, level: int, old: int, change: Adjustment) -> None:
+        if level == logging.INFO:
+            self._headlines.limit = change.new
+        self._write(
+            level,
+            "bulkhead %r: limit %d -> %d: %s (in flight %d, p95 %.1f ms, errors %.0f%%)",
+            old,
+            change.new,
+            change.reason,
+            change.in_flight,
+            change.p95 * 1000,
+            change.error_rate * 100,
+            extra={"bulkhead": self._name, "adjustment": change},
+        )
 
     def _write(self, level: int, message: str, *args: object, **options: Any) -> None:
-        if not self._quiet:
-            self.outbox.append(partial(logger.log, level, message, self._name, *args, **options))
+        self.outbox.append(partial(logger.log, level, message, self._name, *args, **options))
