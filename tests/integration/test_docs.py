@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.docs import CODE, code_of
 from tests.support.http_server import http_server
 from tests.support.redis_server import redis_server
 from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+RUN_BY_HEAVY_TESTS = {"recipes.md"}
+PAGES_TO_RUN = [
+    page for page in PAGES if CODE.search(page.read_text()) and page.name not in RUN_BY_HEAVY_TESTS
+]
 RUNNER = """
 import ast, asyncio, sys
 code = compile(sys.stdin.read(), sys.argv[1], "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
@@ -32,13 +36,9 @@ def addresses():
         }
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=lambda page: page.name)
 def test_code_runs(page, addresses):
-    code = "\n".join(CODE.findall(page.read_text()))
-    for shown, real in addresses.items():
-        code = code.replace(shown, real)
+    code = code_of(page.read_text(), addresses)
     command = [sys.executable, "-c", RUNNER, page.name]
     result = subprocess.run(command, input=code, text=True, capture_output=True, timeout=120)
     assert result.returncode == 0, result.stderr
