@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from ._batch.batch import Batch
+from ._batch.progress import BatchStats
 from ._bulkhead import Bulkhead
 from ._engine.quota import Quota
 from ._group import BulkheadGroup
@@ -31,6 +33,8 @@ __all__ = [
     "PID",
     "Adjustment",
     "Auto",
+    "Batch",
+    "BatchStats",
     "Bulkhead",
     "BulkheadFull",
     "BulkheadGroup",

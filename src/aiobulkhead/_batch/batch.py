@@ -17,7 +17,15 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Batch(Generic[T_co]):
-    """The results of `Bulkhead.map`. Enter it once, with `async with` or `with`, and iterate."""
+    """What `Bulkhead.map` returns: the calls, and an iterator over their results.
+
+    Enter it once. `async with` awaits the function in tasks, and is read with `async for`. Plain
+    `with` calls it on threads, and is read with `for`. Nothing is called before it is entered.
+    Leaving the block drops the unfinished items, and waits until no call is in flight.
+
+    `Batch[T]` yields `T`. Only `map` makes one, from its `bulkhead`, that bulkhead's `runtime` and
+    its own `options`.
+    """
 
     def __init__(self, bulkhead: object, runtime: Runtime, options: Options) -> None:
         self._bulkhead = bulkhead  # so that its group does not forget it

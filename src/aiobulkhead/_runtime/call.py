@@ -11,6 +11,7 @@ from .._engine.ticket import RUNNING, Ticket
 from .._engine.total import Total
 from .._permit import Cost
 from .._types import Outcome
+from .loops import EventLoop
 from .runtime import Runtime
 from .waiters import ThreadWaiter
 
@@ -34,6 +35,10 @@ class Call:
     def shorten_wait(self, seconds: float) -> None:
         self._ticket.shorten_wait(seconds)
 
+    def be_patient(self) -> None:
+        """It is never refused, and never displaced from the queue."""
+        self._ticket.be_patient()
+
     def try_admit(self) -> bool:
         """For a task. If it fails, `wait` must follow."""
         return self._runtime.try_acquire(self._ticket)
@@ -49,6 +54,10 @@ class Call:
     def admit_blocking(self, waiter: ThreadWaiter | None = None) -> None:
         self._runtime.acquire_blocking(self._ticket, waiter)
 
+    def check_can_end(self, loop: EventLoop, thread: int) -> None:
+        """Raise if its wait might never end while `thread`, which runs `loop`, is blocked."""
+        self._runtime.check_can_end(self._ticket, loop, thread)
+
     # While it runs.
 
     @property
@@ -62,6 +71,11 @@ class Call:
     @property
     def outcome(self) -> Outcome | None:
         return self._ticket.outcome
+
+    @property
+    def unreachable(self) -> bool:
+        """Whether it failed because no connection could be made."""
+        return self._ticket.unreachable
 
     def answered(self, outcome: Outcome | None = None) -> None:
         """The first answer stops the latency clock. A later outcome replaces an earlier one."""
