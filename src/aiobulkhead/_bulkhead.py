@@ -13,7 +13,8 @@ from . import _checks, _shared
 from ._batch import Maps
 from ._decorator import decorate
 from ._engine.governor import check_bounds
-from ._engine.quota import Quota
+from ._engine.quota import Quota, checked_quotas
+from ._engine.quota_constraint import local_quotas, set_quotas
 from ._engine.readings import stats_of
 from ._engine.ticket import Ticket
 from ._outcomes.classifier import Classify, ExceptionTypes
@@ -25,6 +26,7 @@ from ._runtime.entry import CallPermit, Entry
 from ._runtime.loops import reclaim
 from ._runtime.runtime import Runtime, new_runtime
 from ._types import Adjustment, Priority, Stats
+from ._warnings import FixedSettings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +52,10 @@ class BulkheadOptions(TypedDict, total=False):
     quotas: Collection[Quota]
 
 
-class Bulkhead(Maps):
+LIVE_SETTINGS = "enforce", "max_wait", "min_limit", "max_limit", "quotas"
+
+
+class Bulkhead(Maps, FixedSettings):
     """Limits concurrent calls to one dependency, and finds the limit from latency and errors.
 
     Enter it with `async with` or `with`, or decorate a function with it. Any number of threads
@@ -74,6 +79,9 @@ class Bulkhead(Maps):
         shared: A `SharedLimit` that this bulkhead's calls also count against.
         quotas: Rates that its calls must keep to.
     """
+
+    _fixed_settings = BulkheadOptions.__annotations__.keys() - LIVE_SETTINGS
+    _live_settings = "it"
 
     def __init__(
         self,
@@ -108,10 +116,26 @@ class Bulkhead(Maps):
             overload_on=overload_on,
             classify=classify,
             shed_early=shed_early,
-            quotas=quotas,
         )
         self._limiter, self._blocks = runtime.limiter, runtime.blocks
         self._governor = runtime.limiter.governor
+        if checked_quotas(quotas):
+            self.quotas = quotas
+        self._options = BulkheadOptions(
+            initial_limit=initial_limit,
+            min_limit=min_limit,
+            max_limit=max_limit,
+            max_step=max_step,
+            max_wait=self.max_wait,
+            max_waiting=max_waiting,
+            policy=policy,
+            overload_on=overload_on,
+            classify=classify,
+            shed_early=shed_early,
+            enforce=enforce,
+            shared=shared,
+            quotas=self.quotas,
+        )
         if not (_checks.flag("enforce", enforce) and _environment_enforces()):
             self.enforce = False
         if shared is not None:
@@ -247,6 +271,16 @@ class Bulkhead(Maps):
     def max_limit(self, max_limit: int) -> None:
         self._bound(self.min_limit, max_limit)
 
+    @property
+    def quotas(self) -> tuple[Quota, ...]:
+        """Assigning it also affects the callers who are waiting. What was spent stays spent."""
+        return tuple(constraint.quota for constraint in local_quotas(self._limiter.slots))
+
+    @quotas.setter
+    def quotas(self, quotas: Collection[Quota]) -> None:
+        limiter = self._limiter
+        limiter.update(set_quotas, limiter.slots, checked_quotas(quotas), time.monotonic())
+
     def resize(self, limit: int) -> None:
         """Set the limit now, within the bounds. The policy goes on from there."""
         self._limiter.operate(self._governor.resize, _checks.whole("limit", limit, minimum=0))
@@ -267,6 +301,11 @@ class Bulkhead(Maps):
 def runtime_of(bulkhead: Bulkhead) -> Runtime:
     """This module's door for the groups and the adapters. Users have no need of it."""
     return bulkhead._runtime  # noqa: SLF001
+
+
+def options_of(bulkhead: Bulkhead) -> BulkheadOptions:
+    """The arguments that it was made with. The live settings may have been assigned since."""
+    return bulkhead._options  # noqa: SLF001
 
 
 def _environment_enforces() -> bool:

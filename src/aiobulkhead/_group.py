@@ -1,11 +1,16 @@
 """Bulkheads by name, with common settings."""
 
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+import math
+from collections import Counter
+from collections.abc import Collection, ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Self, Unpack
 
 from . import _checks, _shared
-from ._bulkhead import Bulkhead, BulkheadOptions, runtime_of
+from ._bulkhead import LIVE_SETTINGS, Bulkhead, BulkheadOptions, options_of, runtime_of
+from ._engine.quota import Quota, checked_quotas
 from ._members import Members
+from ._policies.auto import Auto
+from ._warnings import FixedSettings
 
 
 class GroupOptions(BulkheadOptions, total=False):
@@ -14,17 +19,21 @@ class GroupOptions(BulkheadOptions, total=False):
     max_size: int
 
 
-class BulkheadGroup(Mapping[str, Bulkhead]):
+class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings):
     """Creates bulkheads on demand, and is a read-only mapping of them by name.
 
     `async with group` runs the task that ticks its members while their calls hang. Assigning
-    `enforce`, `max_wait`, `min_limit` or `max_limit` sets it on all members, present and future.
+    `enforce`, `max_wait`, `min_limit`, `max_limit` or `quotas` sets it on all members, present
+    and future.
 
     Args:
         max_size: The most members of its own making. Beyond it, idle ones are forgotten.
         **defaults: `Bulkhead`'s keyword arguments, for the members that it creates. Each member
             has quotas, and a `shared` limit, of its own.
     """
+
+    _fixed_settings = GroupOptions.__annotations__.keys() - LIVE_SETTINGS
+    _live_settings = "it"
 
     def __init__(self, *, max_size: int = 10_000, **defaults: Unpack[BulkheadOptions]) -> None:
         _checks.known_options("BulkheadGroup", defaults, BulkheadOptions.__annotations__)
@@ -74,12 +83,22 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
         return bulkhead
 
     def bulkhead(self, name: str, **options: Unpack[BulkheadOptions]) -> Bulkhead:
-        """The member of that name, made with `options` over the defaults if there is none."""
+        """The member of that name, made with `options` over the defaults if there is none.
+
+        An existing member is left as it is, with a warning if `options` differ from its own.
+        """
         _checks.known_options("BulkheadGroup.bulkhead", options, BulkheadOptions.__annotations__)
-        if (member := self._members.use(name)) is not None:
-            return member
         with self._members.lock:
-            return self._members.use(name) or self._create(name, dict(options))
+            member = self._members.use(name) or self._create(name, dict(options))
+        if ignored := [key for key, value in options.items() if not self._has(member, key, value)]:
+            self._members.warnings.once(
+                frozenset(ignored),
+                "bulkhead %r: group.bulkhead() ignored %s, since the member exists already or the"
+                " setting was assigned on the group; pass options before its first call, or assign"
+                " one of %s on the member",
+                *(name, " and ".join(ignored), ", ".join(LIVE_SETTINGS)),
+            )
+        return member
 
     async def __aenter__(self) -> Self:
         self._members.adjuster.enter(self._members.trim)
@@ -120,6 +139,26 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
     def max_limit(self, max_limit: int) -> None:
         self._assign("max_limit", max_limit)
 
+    @property
+    def quotas(self) -> tuple[Quota, ...]:
+        """Each member has buckets of its own."""
+        return self._template.quotas
+
+    @quotas.setter
+    def quotas(self, quotas: Collection[Quota]) -> None:
+        self._assign("quotas", checked_quotas(quotas))
+
+    def _has(self, member: Bulkhead, option: str, value: object) -> bool:
+        """Whether the member has that setting now, or was made with it."""
+        known = [getattr(member, option)] if option in LIVE_SETTINGS else []
+        if option not in self._assigned:
+            known.append(options_of(member).get(option))
+        if option == "shared":
+            known.append(self._members.defaults.get("shared"))
+        elif option == "policy" and None in known:
+            known.append(Auto())
+        return _comparable(value) in map(_comparable, known)
+
     def _assign(self, setting: str, value: object) -> None:
         with self._members.lock:
             setattr(self._template, setting, value)
@@ -134,6 +173,7 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
         if self._assigned.keys() & {"min_limit", "max_limit"}:
             settings |= self._bounds_for(settings)
         bulkhead = Bulkhead(name, **settings)
+        runtime_of(bulkhead).warnings = self._members.warnings
         for setting, value in self._assigned.items():
             _impose(bulkhead, setting, value)
         if shared is not None:
@@ -155,6 +195,15 @@ class BulkheadGroup(Mapping[str, Bulkhead]):
         if (initial := settings.get("initial_limit")) is not None:
             bounds["initial_limit"] = max(low, min(high, _checks.whole("initial_limit", initial)))
         return bounds
+
+
+def _comparable(setting: object) -> object:
+    """The same for two ways of writing one setting."""
+    if isinstance(setting, list | tuple | set | frozenset):
+        return Counter(setting)
+    if isinstance(setting, float) and type(setting) is not float:
+        return repr(setting)  # a host's default `max_wait`, which passes for 0 and is not
+    return None if setting == math.inf else setting
 
 
 def _impose(member: Bulkhead, setting: str, value: Any) -> None:

@@ -12,6 +12,7 @@ from ._bulkhead import Bulkhead, runtime_of
 from ._engine.readings import is_forgettable
 from ._runtime.adjuster import Adjuster
 from ._runtime.fork import after_fork
+from ._warnings import Warnings
 
 # Bulkheads that one clean-up may pass over, so that a group that is all in use stays O(1).
 MOST_SKIPPED = 100
@@ -22,6 +23,7 @@ class Members:
         self.defaults = defaults  # the settings of those that the group makes
         self.lock = RLock()
         self.adjuster = Adjuster()
+        self.warnings = Warnings()
         self.on_join: list[Callable[[Bulkhead], None]] = []
         self._max_size = max_size
         self._added: dict[str, Bulkhead] = {}

@@ -7,12 +7,25 @@ from typing import Any, Generic, TypeVar
 from . import _checks
 from ._bulkhead import Bulkhead, runtime_of
 from ._group import BulkheadGroup, GroupOptions, members_of
+from ._permit import Cost
 from ._runtime.call import Call
+from ._runtime.loops import EventLoop
 from ._types import Priority
+from ._warnings import FixedSettings
 
 Request = TypeVar("Request")
 
 Defaults = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+class Adapter(FixedSettings):
+    """The base of those that users hold. Their settings are their group's, or fixed."""
+
+    _fixed_settings = frozenset(GroupOptions.__annotations__) | {
+        *("key", "priority", "kind", "tenant", "cost", "classify_response", "max_total"),
+        *("respect_retry_after", "respect_rate_limits", "exempt", "retry_after"),
+    }
+    _live_settings = "its group"
 
 
 def group_for(
@@ -50,7 +63,7 @@ class Router(Generic[Request]):
         functions = {"key": key, "priority": priority, "kind": kind, "tenant": tenant}
         for option, function in functions.items():
             _checks.optional_function(option, function)
-        self.group, self.members, self._defaults = group, members_of(group), defaults
+        self.group, self._defaults = group, defaults
         self._key, self._priority, self._kind, self._tenant = key, priority, kind, tenant
 
     def bulkhead(self, request: Request, name: str) -> Bulkhead | None:
@@ -61,9 +74,12 @@ class Router(Generic[Request]):
             if not isinstance(chosen, str):
                 raise TypeError(f"key must return a str or None, not {chosen!r}")
             name = chosen
-        if (member := self.members.use(name)) is not None:
-            return member
-        return self.group.bulkhead(name, **self._defaults(self.members.defaults))
+        members = members_of(self.group)
+        return members.use(name) or self.group.bulkhead(name, **self._defaults(members.defaults))
+
+    def keep_ticking(self, loop: EventLoop) -> None:
+        """Have the members ticked while their calls hang, though the group was never entered."""
+        members_of(self.group).adjuster.keep_ticking(loop)
 
     def call(
         self,
@@ -72,6 +88,7 @@ class Router(Generic[Request]):
         kind: str,
         priority: Priority | None = None,
         max_wait: float | EllipsisType | None = ...,
+        cost: Cost | None = None,
     ) -> Call:
         """A `priority` that the request itself carries comes before the user's function."""
         if priority is None:
@@ -82,5 +99,6 @@ class Router(Generic[Request]):
             priority,
             kind if self._kind is None else self._kind(request),
             None if self._tenant is None else self._tenant(request),
+            cost,
         )
         return Call(bulkhead, runtime, ticket)

@@ -13,6 +13,8 @@ from ._group import BulkheadGroup, GroupOptions
 from ._http.call import HttpCall
 from ._http.gate import Gate, Outgoing
 from ._http.hosts import host_key
+from ._permit import Cost
+from ._router import Adapter
 from ._runtime.loops import require_loop
 from ._types import BulkheadFull, Outcome, Priority
 
@@ -23,7 +25,7 @@ class _Refusal(BulkheadFull, aiohttp.ConnectionTimeoutError):
     """Also the error of a full connector, so that existing handlers and retries keep working."""
 
 
-class BulkheadMiddleware:
+class BulkheadMiddleware(Adapter):
     """Pass it last in `aiohttp.ClientSession(middlewares=...)`.
 
     Each host gets a bulkhead of its own. A refusal is both a `BulkheadFull` and a
@@ -36,6 +38,8 @@ class BulkheadMiddleware:
             and the path with its ids collapsed, as in `GET /users/{}`.
         tenant: Says whom a request is for. Scarce slots are shared fairly between tenants.
         priority: Gives a request's `Priority`, by default `NORMAL`.
+        cost: Gives what a request takes from the quotas that have a unit, as for `acquire`. By
+            default, or for None, a quota of "tokens" is charged an estimate from the body.
         classify_response: Gives the outcome of a response, its body unread, or None for the
             default.
         max_total: The most requests in flight over all hosts.
@@ -52,6 +56,7 @@ class BulkheadMiddleware:
         kind: Callable[[aiohttp.ClientRequest], str | None] | None = None,
         tenant: Callable[[aiohttp.ClientRequest], Hashable | None] | None = None,
         priority: Callable[[aiohttp.ClientRequest], Priority] | None = None,
+        cost: Callable[[aiohttp.ClientRequest], Cost | None] | None = None,
         classify_response: Callable[[aiohttp.ClientResponse], Outcome | None] | None = None,
         max_total: int = 500,
         respect_retry_after: bool = False,
@@ -66,6 +71,7 @@ class BulkheadMiddleware:
             kind=kind,
             tenant=tenant,
             priority=priority,
+            cost=cost,
             classify_response=classify_response,
             max_total=max_total,
             respect_retry_after=respect_retry_after,

@@ -9,7 +9,7 @@ from . import _checks
 from ._bulkhead import Bulkhead
 from ._group import BulkheadGroup, GroupOptions
 from ._http.routes import Routes
-from ._router import Router, group_for
+from ._router import Adapter, Router, group_for
 from ._runtime.call import Call
 from ._serving.arrivals import Arrivals
 from ._serving.exchange import App, Exchange, Scope, Send, header
@@ -21,7 +21,7 @@ from ._types import Priority
 __all__ = ["BulkheadMiddleware"]
 
 
-class BulkheadMiddleware:
+class BulkheadMiddleware(Adapter):
     """Answers 503 to the HTTP requests beyond the limit, on asyncio or trio.
 
     Args:
@@ -55,11 +55,20 @@ class BulkheadMiddleware:
         if not callable(app):
             raise TypeError(f"app must be an ASGI application, not {app!r}")
         self.app = app
-        self.group = group_for(type(self).__name__, group, options)
-        self._router, self._routes = Router(self.group, key, priority, kind, tenant), Routes()
+        group = group_for(type(self).__name__, group, options)
+        self._router, self._routes = Router(group, key, priority, kind, tenant), Routes()
         self._exempt = exempt if callable(exempt) else _is_among(exempt)
         self._retry_after = _checks.whole("retry_after", retry_after, minimum=0)
         self._arrivals, self._log = Arrivals(), DependencyRefusals()
+
+    @property
+    def group(self) -> BulkheadGroup:
+        """The bulkheads, by name."""
+        return self._router.group
+
+    @group.setter
+    def group(self, group: BulkheadGroup) -> None:
+        self._router.group = group
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

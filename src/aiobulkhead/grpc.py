@@ -13,7 +13,7 @@ from ._group import BulkheadGroup, GroupOptions
 from ._grpc import client
 from ._grpc.rpc import rpc_for
 from ._grpc.server import ServerCall
-from ._router import Router, group_for
+from ._router import Adapter, Router, group_for
 from ._serving.options import bare_paths
 from ._serving.refusals import DependencyRefusals
 from ._types import Priority
@@ -56,7 +56,7 @@ def client_interceptors(
     return [shape(shared) for shape in shapes]
 
 
-class ServerInterceptor(aio.ServerInterceptor):
+class ServerInterceptor(aio.ServerInterceptor, Adapter):
     """Answers `RESOURCE_EXHAUSTED` to the calls beyond the limit.
 
     Args:

@@ -45,6 +45,8 @@ class BulkheadTransport(
         tenant: Says whom a request is for. Scarce slots are shared fairly between tenants.
         priority: Gives a request's `Priority`, by default `NORMAL`. A request's own extension
             `bulkhead_priority` comes first.
+        cost: Gives what a request takes from the quotas that have a unit, as for `acquire`. By
+            default, or for None, a quota of "tokens" is charged an estimate from the body.
         classify_response: Gives the outcome of a response, its body unread, or None for the
             default.
         max_total: The most requests in flight over all hosts.

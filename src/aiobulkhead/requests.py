@@ -18,6 +18,8 @@ from ._group import BulkheadGroup, GroupOptions
 from ._http.call import NEVER_CLOSED, HttpCall
 from ._http.gate import Gate, Outgoing
 from ._http.hosts import host_key
+from ._permit import Cost
+from ._router import Adapter
 from ._runtime.fork import after_fork
 from ._types import BulkheadFull, Outcome, Priority
 
@@ -30,7 +32,7 @@ class _Refusal(BulkheadFull, requests.ConnectTimeout):
     """Also the error that requests calls safe to retry, so that existing handlers keep working."""
 
 
-class BulkheadAdapter(HTTPAdapter):
+class BulkheadAdapter(HTTPAdapter, Adapter):
     """Pass it to `session.mount("https://", ...)`, and the same one for `"http://"`.
 
     Each host gets a bulkhead of its own, which any number of threads may share. A refusal is both
@@ -43,6 +45,8 @@ class BulkheadAdapter(HTTPAdapter):
             and the path with its ids collapsed, as in `GET /users/{}`.
         tenant: Says whom a request is for. Scarce slots are shared fairly between tenants.
         priority: Gives a request's `Priority`, by default `NORMAL`.
+        cost: Gives what a request takes from the quotas that have a unit, as for `acquire`. By
+            default, or for None, a quota of "tokens" is charged an estimate from the body.
         classify_response: Gives the outcome of a response, its body unread, or None for the
             default.
         max_total: The most requests in flight over all hosts.
@@ -62,6 +66,7 @@ class BulkheadAdapter(HTTPAdapter):
         kind: Callable[[requests.PreparedRequest], str | None] | None = None,
         tenant: Callable[[requests.PreparedRequest], Hashable | None] | None = None,
         priority: Callable[[requests.PreparedRequest], Priority] | None = None,
+        cost: Callable[[requests.PreparedRequest], Cost | None] | None = None,
         classify_response: Callable[[requests.Response], Outcome | None] | None = None,
         max_total: int = 500,
         respect_retry_after: bool = False,
@@ -80,6 +85,7 @@ class BulkheadAdapter(HTTPAdapter):
             kind=kind,
             tenant=tenant,
             priority=priority,
+            cost=cost,
             classify_response=classify_response,
             max_total=max_total,
             respect_retry_after=respect_retry_after,

@@ -19,3 +19,4 @@ def test_crawler_finishes_the_healthy_sites_while_the_others_hang(tmp_path):
     assert "975 pages from 195 healthy sites" in printed
     assert "500 requests to 5 hung sites are still unanswered" in printed
     assert "505 pages from those" in printed
+    assert " s from sites with a Crawl-delay" in printed and "15 pages in" in printed

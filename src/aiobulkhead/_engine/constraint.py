@@ -1,11 +1,11 @@
 """The one form of whatever can hold a call back besides the limit."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Protocol
 
 from .._types import Reason
-from .ticket import Ticket
+from .ticket import FREE, Ticket
 
 
 class Slots(Protocol):
@@ -26,7 +26,7 @@ class Constraint:
 
     reason = Reason.FULL  # what a caller is told when this is in the way
     label = ""  # names a quota in stats(), the metrics and the log
-    units: Collection[str] = ()  # of cost
+    units: Mapping[str, float] = FREE  # of cost, each with the most that one call may cost
 
     def cap(self, now: float) -> int | None:
         """The most calls in flight, if it sets that. Also read outside the lock."""

@@ -1,6 +1,6 @@
 """A resizable semaphore: who holds its slots, who waits, and what stands in a call's way."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from weakref import proxy
 
 from .._types import Reason
@@ -9,7 +9,7 @@ from .holders import Holders
 from .obstacles import KIND_FULL, NO_SLOT, TOTAL_FULL, Obstacle
 from .queue import WaitQueue
 from .reserves import FairShare, Headroom, cannot_wait
-from .ticket import ENDED, NORMAL, State, Ticket
+from .ticket import ENDED, FREE, NORMAL, State, Ticket
 
 HOLD_MEMORY = 50  # calls over which the mean hold time is taken
 
@@ -28,7 +28,7 @@ class Semaphore:
         self.kind_limits: Mapping[str | None, int] = {}
         self.queue = WaitQueue()
         self.constraints: tuple[Constraint, ...] = ()
-        self.units: Collection[str] = ()  # of cost
+        self.units: Mapping[str, float] = FREE  # as for a constraint
         self._caps: tuple[Constraint, ...] = ()
         self._headroom: Headroom | None = None
         self._fair_share: FairShare | None = None
@@ -203,7 +203,11 @@ class Semaphore:
 
     def _set_constraints(self, constraints: tuple[Constraint, ...]) -> None:
         self.constraints = constraints
-        self.units = {unit for constraint in constraints for unit in constraint.units} or ()
+        units: dict[str, float] = {}
+        for constraint in constraints:
+            for unit, most in constraint.units.items():
+                units[unit] = min(most, units.get(unit, most))
+        self.units = units
         self._caps = tuple(c for c in constraints if type(c).cap is not Constraint.cap)
         if self._headroom not in constraints:
             self._headroom = None

@@ -3,8 +3,10 @@
 from math import ceil, exp, inf
 
 from .._engine.constraint import Slots
-from .._engine.quota import ROUNDING, Bucket, Quota
+from .._engine.quota import Quota
+from .._engine.quota_constraint import QuotaConstraint
 from .._engine.ticket import Ticket
+from .._engine.token_bucket import ROUNDING
 from .holder import Holder, Lease
 from .ledger import Ask, Grant, Terms
 
@@ -37,8 +39,8 @@ class Appetite:
         return now - self._last_call < self._memory
 
 
-class QuotaLease(Bucket, Lease):
-    """`Bucket` says what a call costs and when it pays. Here the bucket's size is leased."""
+class QuotaLease(QuotaConstraint, Lease):
+    """A token bucket whose size and rate are leased from the fleet's."""
 
     def __init__(self, holder: Holder, key: str, terms: Terms, quota: Quota) -> None:
         super().__init__(quota)
@@ -104,6 +106,9 @@ class QuotaLease(Bucket, Lease):
         self._appetite.note(now, max(0, amount), amount)
         fall = self._reported_tokens - self._tokens
         self._holder.note_call(now, urgent=fall > LARGE_SPEND * self._room(self._share))
+
+    def refund(self, amount: float, spent_at: float, now: float) -> None:
+        self.spend(-amount, now)
 
     # The lease.
 

@@ -70,5 +70,5 @@ def rpc_for(router: Router[Details], details: Details, name: str, method: str) -
     """`name` is the default bulkhead's. None if the call bypasses the limit."""
     if (bulkhead := router.bulkhead(details, name)) is None:
         return None
-    router.members.adjuster.keep_ticking(require_loop())
+    router.keep_ticking(require_loop())
     return Rpc(bulkhead, router.call(details, bulkhead, method))

@@ -13,6 +13,7 @@ from .._runtime.fork import after_fork
 from .._runtime.loops import EventLoop
 from .._types import BulkheadFull, Outcome, Priority
 from .call import ClientSettings, HttpCall
+from .costs import CostOf, Costs
 from .hosts import AS_THE_REQUEST_SAYS, HostGroup, host_defaults
 from .lending import Lenders, holder
 from .rate_limits import follow
@@ -44,6 +45,7 @@ class Gate:
         kind: Callable[[Any], str | None] | None,
         tenant: Callable[[Any], Hashable] | None,
         priority: Callable[[Any], Priority] | None,
+        cost: CostOf | None,
         classify_response: Callable[[Any], Outcome | None] | None,
         max_total: int,
         respect_retry_after: bool,
@@ -53,6 +55,7 @@ class Gate:
         _checks.optional_function("classify_response", classify_response)
         self.group = group_for(adapter, group, options, HostGroup)
         self._router = Router(self.group, key, priority, kind, tenant, host_defaults)
+        self._costs = Costs(cost, self.group)
         self._follows_quotas = _checks.flag("respect_rate_limits", respect_rate_limits)
         pauses = _checks.flag("respect_retry_after", respect_retry_after) or respect_rate_limits
         self._total = Total(_checks.whole("max_total", max_total))
@@ -66,12 +69,13 @@ class Gate:
         host, method, target, headers, body, timeout, priority = outgoing
         if (bulkhead := self._router.bulkhead(request, host)) is None:
             return HttpCall(self._settings)
-        limiter = runtime_of(bulkhead).limiter
+        runtime = runtime_of(bulkhead)
+        limiter, cost = runtime.limiter, self._costs.of(request, body, runtime)
         if (max_wait := bulkhead.max_wait) is AS_THE_REQUEST_SAYS:
             # It may have been worked out from a deadline that has passed.
             max_wait = timeout if timeout is None or timeout > 0 else 0
         kind = self._routes.kind(method, target.partition("?")[0], limiter.name)
-        call = self._router.call(request, bulkhead, kind, priority, max_wait)
+        call = self._router.call(request, bulkhead, kind, priority, max_wait, cost)
         claim = None
         if self._follows_quotas:
             claim = follow(limiter, method, target, headers, body or b"")
@@ -79,6 +83,6 @@ class Gate:
             caller = holder(threading.current_thread(), limiter.name)
         else:
             caller = holder(loop.current_task() or loop, limiter.name)
-            self._router.members.adjuster.keep_ticking(loop)
+            self._router.keep_ticking(loop)
         call.needs(claim, self._total, self._lenders.find(caller))
         return HttpCall(self._settings, call, limiter, caller, body, claim)

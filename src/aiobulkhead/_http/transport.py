@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from .._group import BulkheadGroup, GroupOptions
+from .._permit import Cost
+from .._router import Adapter
 from .._runtime.loops import EventLoop, require_loop
 from .._types import BulkheadFull, Outcome, Priority
 from .body import AsyncBody, Body
@@ -26,7 +28,7 @@ class TransportOptions(GroupOptions, ConnectionOptions, total=False):
     pass
 
 
-class Transport(Generic[Request, Response, Inner]):
+class Transport(Adapter, Generic[Request, Response, Inner]):
     _library: Any
     _proxies: Any
     _refusal: ClassVar[type[BulkheadFull]]
@@ -43,6 +45,7 @@ class Transport(Generic[Request, Response, Inner]):
         kind: Callable[[Request], str | None] | None = None,
         tenant: Callable[[Request], Hashable | None] | None = None,
         priority: Callable[[Request], Priority] | None = None,
+        cost: Callable[[Request], Cost | None] | None = None,
         classify_response: Callable[[Response], Outcome | None] | None = None,
         max_total: int = 500,
         respect_retry_after: bool = False,
@@ -59,6 +62,7 @@ class Transport(Generic[Request, Response, Inner]):
             kind=kind,
             tenant=tenant,
             priority=priority,
+            cost=cost,
             classify_response=classify_response,
             max_total=max_total,
             respect_retry_after=respect_retry_after,
@@ -92,6 +96,7 @@ class Transport(Generic[Request, Response, Inner]):
         return self._gate.group
 
     def handle_request(self, request: Request) -> Response:
+        self._check_library(request)
         if self._given is None:
             inner = self._thread_pools.current.transport_for(request.url)
         else:
@@ -108,6 +113,7 @@ class Transport(Generic[Request, Response, Inner]):
         return response
 
     async def handle_async_request(self, request: Request) -> Response:
+        self._check_library(request)
         loop = require_loop()
         pools = self._loop_pools.get(loop) or self._new_pools(loop)
         call, pool = self._call(request, loop), None
@@ -125,6 +131,17 @@ class Transport(Generic[Request, Response, Inner]):
             raise
         pools.give_back(pool, loop, None)
         return response
+
+    def _check_library(self, request: object) -> None:
+        """httpx2 would fail on an httpx response with a bare AssertionError, and the reverse."""
+        if not isinstance(request, self._library.Request):
+            ours = self._library.__name__
+            theirs = "httpx2" if ours == "httpx" else "httpx"
+            raise TypeError(
+                f"this BulkheadTransport serves {ours}, and was given another library's request;"
+                f" for a client from {theirs}, use `from aiobulkhead.{theirs} import"
+                " BulkheadTransport` (the openai and anthropic SDKs' own clients are httpx2's)"
+            )
 
     def _new_pools(self, loop: EventLoop) -> LoopPools:
         if self._given is None:

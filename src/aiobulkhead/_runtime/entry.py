@@ -24,7 +24,7 @@ class CallPermit(Permit):
         self._ticket.judge(outcome)
 
     def charge(self, cost: Cost) -> None:
-        self._runtime.limiter.charge(self._ticket, cost)
+        self._runtime.charge(self._ticket, cost)
 
 
 class Entry:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from math import inf
 from typing import NoReturn
 
@@ -10,14 +10,14 @@ from .. import _checks
 from .._engine.governor import Governor
 from .._engine.limiter import Limiter
 from .._engine.lock import lock
-from .._engine.quota import Bucket, Quota, checked_quotas
-from .._engine.ticket import HANDED, NEW, RUNNING, WAITING, Ticket
+from .._engine.ticket import FREE, HANDED, NEW, RUNNING, WAITING, Ticket, Waiter
 from .._journal import Journal
 from .._outcomes.classifier import Classifier, Classify, ExceptionTypes
 from .._outcomes.defaults import is_unreachable
 from .._permit import Cost
 from .._policies.protocol import Policy
-from .._types import Priority
+from .._types import Outcome, Priority
+from .._warnings import Warnings
 from .blocks import Blocks
 from .fork import after_fork
 from .loops import PATROL, EventLoop, current_loop, reclaim, require_loop
@@ -27,9 +27,12 @@ SHORTEST_SLEEP = 1e-6  # seconds; less might not move the clock at all
 
 
 class Runtime:
-    def __init__(self, limiter: Limiter, journal: Journal, classifier: Classifier) -> None:
+    def __init__(
+        self, limiter: Limiter, journal: Journal, classifier: Classifier, shed_early: bool
+    ) -> None:
         self.limiter, self.journal, self._classifier = limiter, journal, classifier
-        self.blocks = Blocks()
+        self.blocks, self.warnings = Blocks(), Warnings()
+        self._must_check_shedding = shed_early
         self._latest_loop: EventLoop | None = None
         after_fork(self)
 
@@ -50,8 +53,17 @@ class Runtime:
             _checks.hashable("tenant", tenant)
         ticket = Ticket(max_wait, priority, kind, tenant)
         if cost is not None:
-            ticket.costs(self.limiter.checked_cost(cost))
+            self.set_cost(ticket, cost)
         return ticket
+
+    def set_cost(self, ticket: Ticket, cost: Cost) -> None:
+        """Before the call arrives."""
+        ticket.costs(self.limiter.checked_cost(cost))
+        self._check_cost_counts()
+
+    def charge(self, ticket: Ticket, cost: Cost) -> None:
+        self.limiter.charge(ticket, cost)
+        self._check_cost_counts()
 
     # Tasks.
 
@@ -83,8 +95,7 @@ class Runtime:
                 if limiter.try_acquire(ticket, time.monotonic()):
                     return
             loop.patrol()
-            reclaim(loop)
-            limiter.enqueue(ticket, waiter, now := time.monotonic())
+            now = self._enqueue(ticket, waiter, loop)
             while ticket.state is WAITING or ticket.state is HANDED:
                 seconds, is_last = _next_sleep(ticket, now, inf)
                 timed_out = await waiter.sleep(seconds)
@@ -104,6 +115,14 @@ class Runtime:
         elif ticket.state is not RUNNING:
             await loop.checkpoint()  # or a retry loop would never let the calls in flight end
             _refuse(ticket)
+
+    def _enqueue(self, ticket: Ticket, waiter: Waiter, loop: EventLoop | None) -> float:
+        """For a task or a thread. Returns the time."""
+        if self._must_check_shedding:
+            self._check_shedding(ticket)
+        reclaim(loop)
+        self.limiter.enqueue(ticket, waiter, now := time.monotonic())
+        return now
 
     def _locate(self, ticket: Ticket) -> EventLoop | None:
         ticket.loop = loop = current_loop()
@@ -132,8 +151,7 @@ class Runtime:
 
     def _block(self, ticket: Ticket, waiter: ThreadWaiter) -> None:
         limiter, loop = self.limiter, current_loop()
-        reclaim(loop)
-        limiter.enqueue(ticket, waiter, now := time.monotonic())
+        now = self._enqueue(ticket, waiter, loop)
         if lock.is_delivering():
             # A log handler's call could be waiting for the very call whose log line it handles.
             lock.run(limiter.admission.let_past, ticket, now)
@@ -176,6 +194,8 @@ class Runtime:
                 self.classify(ticket, exc)
         finally:
             self.limiter.release(ticket, now)
+        if self.limiter.slots.units and ticket.cost is FREE and ticket.outcome is Outcome.SUCCESS:
+            self._warn_of_free_call()
 
     def classify(self, ticket: Ticket, exc: BaseException) -> None:
         """Give the call the outcome that `exc` stands for."""
@@ -185,6 +205,35 @@ class Runtime:
     def cancel(self, ticket: Ticket) -> None:
         """The call was never made, so it pays nothing."""
         self.limiter.cancel(ticket, time.monotonic())
+
+    # Settings that would otherwise do nothing, in silence.
+
+    def _check_cost_counts(self) -> None:
+        if not self.limiter.slots.units:
+            self.warnings.once(
+                "no unit",
+                "bulkhead %r: a call's cost counts for nothing, since no quota has a unit;"
+                ' add one such as quotas=[Quota(200_000, per=60, unit="tokens")]',
+                self.limiter.name,
+            )
+
+    def _warn_of_free_call(self) -> None:
+        self.warnings.once(
+            "no cost",
+            "bulkhead %r: a call passed its quota of %s for free; pass cost= to acquire() or map()"
+            " (0 if it is free), or call permit.charge()",
+            *(self.limiter.name, " and ".join(map(repr, self.limiter.slots.units))),
+        )
+
+    def _check_shedding(self, first_to_wait: Ticket) -> None:
+        self._must_check_shedding = False
+        if not first_to_wait.max_wait:
+            self.warnings.once(
+                "shed_early",
+                "bulkhead %r: shed_early does nothing for a call whose max_wait is %s;"
+                " give max_wait in seconds",
+                *(self.limiter.name, first_to_wait.max_wait),
+            )
 
     # Loops that end, and forks.
 
@@ -216,16 +265,13 @@ def new_runtime(
     overload_on: ExceptionTypes,
     classify: Classify | None,
     shed_early: bool,
-    quotas: Collection[Quota],
 ) -> Runtime:
     """The options are `Bulkhead`'s."""
     journal = Journal(name)
     journal.outbox = lock.outbox
     governor = Governor(policy, initial_limit, min_limit, max_limit, max_step, journal, time)
     limiter = Limiter(name, governor, max_waiting, shed_early)
-    for quota in checked_quotas(quotas):
-        limiter.add_constraint(Bucket(quota))
-    return Runtime(limiter, journal, Classifier(overload_on, classify, governor.window))
+    return Runtime(limiter, journal, Classifier(overload_on, classify, governor.window), shed_early)
 
 
 def _next_sleep(ticket: Ticket, now: float, longest: float) -> tuple[float | None, bool]:
