@@ -183,14 +183,13 @@ class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings):
 
     def _bounds_for(self, settings: dict[str, Any]) -> dict[str, int]:
         """A new member's bounds and first limit, given that the group has been assigned a bound."""
-        low, high = (
-            settings.get("min_limit", self.min_limit),
-            settings.get("max_limit", self.max_limit),
-        )
-        low = self._assigned.get("min_limit") or min(
-            _checks.whole("min_limit", low), self.max_limit
-        )
-        high = self._assigned.get("max_limit") or max(_checks.whole("max_limit", high), low)
+        low = _checks.whole("min_limit", settings.get("min_limit", self.min_limit), minimum=0)
+        high = _checks.whole("max_limit", settings.get("max_limit", self.max_limit))
+        if "min_limit" in self._assigned:
+            low = max(1, self._assigned["min_limit"])  # 0 is imposed later, if its policy allows
+        else:
+            low = min(low, self.max_limit)
+        high = self._assigned.get("max_limit", max(high, low))
         bounds = {"min_limit": low, "max_limit": high}
         if (initial := settings.get("initial_limit")) is not None:
             bounds["initial_limit"] = max(low, min(high, _checks.whole("initial_limit", initial)))
@@ -208,6 +207,11 @@ def _comparable(setting: object) -> object:
 
 def _impose(member: Bulkhead, setting: str, value: Any) -> None:
     """The group's bound takes the member's other one with it, where they would cross."""
+    runtime = runtime_of(member)
+    if setting == "min_limit" and value == 0 and not runtime.limiter.governor.can_leave_gaps:
+        message = "bulkhead %r: its min_limit is 1 and not the group's 0, which needs policy=Auto()"
+        runtime.warnings.once("min_limit=0", message, member.name)
+        value = 1
     if setting == "min_limit" and value > member.max_limit:
         member.max_limit = value
     if setting == "max_limit" and value < member.min_limit:

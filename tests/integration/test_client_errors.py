@@ -37,7 +37,6 @@ from aiobulkhead._outcomes.defaults import (
     is_hopeless,
     is_unreachable,
     needs_body,
-    outcome_of_event,
     outcome_of_exception,
     outcome_of_response,
 )
@@ -440,7 +439,7 @@ def test_anthropics_error_inside_a_stream(replying, kind, outcome):
     event = f"event: error\ndata: {json.dumps({'type': 'error', 'error': {'type': kind}})}\n\n"
     with raises(anthropic.APIStatusError, outcome):
         ask(anthropic, replying(200, event, {"content-type": "text/event-stream"}), stream=True)
-    assert outcome_of_event(event.encode()) == (outcome if outcome == "overload" else None)
+    assert EventStreamWatcher().feed(event.encode()) == (None if outcome == "success" else outcome)
 
 
 def sse(data, name=None):
@@ -503,7 +502,7 @@ def test_map_retries_only_a_rate_limit_inside_a_stream(replying, monkeypatch, sd
 
 def test_model_that_quotes_an_overload_event_is_not_one():
     text = json.dumps({"type": "overloaded_error"})
-    assert outcome_of_event(f"data: {json.dumps({'text': text})}\n\n".encode()) is None
+    assert EventStreamWatcher().feed(f"data: {json.dumps({'text': text})}\n\n".encode()) is None
 
 
 LONG = "word" * 2000

@@ -23,7 +23,7 @@ from tests.support.virtual_time import on_virtual_time
 BAD_LIMITS = [0, -1, 2.0, True, math.nan, "3"]
 BAD_SETTINGS = {
     "initial_limit": [*BAD_LIMITS, 1001],
-    "min_limit": [*BAD_LIMITS, None, 1001],
+    "min_limit": [*BAD_LIMITS[1:], None, 1001],
     "max_limit": [2**1024, *BAD_LIMITS, None],
     "max_step": BAD_LIMITS,
     "max_wait": [-1, math.nan, -math.inf, 2**1024, True, "1"],

@@ -22,7 +22,7 @@ def settings(target):
     [
         *[("enforce", value) for value in (0, "false", None)],
         *[("max_wait", value) for value in (-1, math.nan, "1", True)],
-        *[("min_limit", value) for value in (0, 1.5, None, 51)],
+        *[("min_limit", value) for value in (-1, 1.5, None, 51)],
         *[("max_limit", value) for value in (0, 1.5, None, 4)],
     ],
 )

@@ -318,3 +318,12 @@ async def test_httpx_transport_in_the_openai_sdks_client_names_the_right_import(
 def test_blocking_client_of_the_other_library_is_told_the_right_import(library, transport):
     with pytest.raises(TypeError, match=rf"from aiobulkhead\.{library.__name__} import"):
         library.Client(transport=transport()).get("http://127.0.0.1:9")
+
+
+def test_groups_min_limit_of_0_leaves_a_member_that_cannot_use_it_at_1_and_says_so(caplog):
+    group = BulkheadGroup(min_limit=3)
+    members = [group.bulkhead("auto"), group.bulkhead("aimd", policy=AIMD())]
+    group.min_limit = 0
+    members += [group.bulkhead("later"), group.bulkhead("later aimd", policy=AIMD())]
+    assert [member.min_limit for member in members] == [0, 1, 0, 1]
+    assert len(warnings(caplog)) == 1

@@ -19,8 +19,6 @@ class Observer(Protocol):
 class Log(Protocol):
     """The operator's log and history."""
 
-    # What is left to do once the lock is free. A log handler may block, or use the bulkhead.
-    outbox: list[Callable[[], object]]
     refusals: dict[Reason, int]
     episode: int  # refusals since the warning, until they stop
 

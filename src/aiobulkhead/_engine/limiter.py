@@ -142,7 +142,7 @@ class Limiter:
 
     @property
     def state(self) -> str:
-        return self.governor.controller.state if self.governor.pinned is None else "pinned"
+        return self.governor.state
 
     @property
     def resting(self) -> bool:

@@ -51,7 +51,7 @@ class Ticket:
     lender: Ticket | None = None  # a running call whose slot it may use
     patient = False  # exempt from max_waiting, and never displaced
 
-    # Where it was made. The runtime notes these, and the engine does not read them.
+    # Where it was made, as the runtime notes it.
     loop: object  # None on a plain thread
     owner: int  # identifies its task or thread, without keeping that alive
 
@@ -110,10 +110,6 @@ class Ticket:
     @property
     def can_lend(self) -> bool:
         return self.state is RUNNING and self.borrower is None and self.lender is None
-
-    @property
-    def on_hold(self) -> bool:
-        return self.state is ENDED
 
     # How it went. Only its own caller says so, and so these need no lock.
 

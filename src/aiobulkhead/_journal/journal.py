@@ -23,15 +23,15 @@ _NO_SLOT = Reason.FULL, Reason.RESERVED
 class Journal:
     """Names may come from outside, so every line quotes them with %r."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, outbox: list[Callable[[], object]]) -> None:
+        """Lines go to the `outbox`, to be written once the engine's lock is free."""
+        self._name, self._outbox = name, outbox
         self._warned_at = self._refused_at = -math.inf
         self._failed_at = self._quota_at = self._stuck_at = -math.inf
         self._quota_wait = 0.0
         self._advice = ""  # as first given in this episode, until it has had a second look
         self._history = History()
         self._latest: Adjustment | None = None
-        self.outbox: list[Callable[[], object]] = []
         self.refusals: dict[Reason, int] = {}
         self.episode = 0
 
@@ -128,4 +128,4 @@ class Journal:
         )
 
     def _write(self, level: int, message: str, *args: object, **options: Any) -> None:
-        self.outbox.append(partial(logger.log, level, message, self._name, *args, **options))
+        self._outbox.append(partial(logger.log, level, message, self._name, *args, **options))

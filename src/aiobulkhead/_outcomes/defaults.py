@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 from .._types import Outcome, causes, is_refusal
-from .event_stream import EventStreamWatcher
 from .evidence import BODY_PEEK as BODY_PEEK
 from .evidence import Evidence, evidence_of_exception, evidence_of_response, lower_case
 from .rules import Meaning, meaning_of, names_a_timeout, outcome_of_evidence
@@ -13,8 +12,6 @@ from .unreachable import is_unreachable as is_unreachable
 from .wrappers import class_names
 
 _MILDEST_FIRST = (Outcome.IGNORE, Outcome.SUCCESS, Outcome.FAILURE, Outcome.OVERLOAD)
-# Short enough to be found in a piece of an event. A model that writes it has its quotes escaped.
-_ANTHROPIC_OVERLOAD = re.compile(rb'"type"\s*:\s*"(?:overloaded|rate_limit)_error"')
 _VALID_PUSHBACK = re.compile(r"\s*\+?[0-9]+\s*")
 
 
@@ -33,13 +30,6 @@ def outcome_of_response(
     if status < 400:
         return Outcome.SUCCESS
     return outcome_of_evidence(evidence_of_response(status, headers, body, sent))
-
-
-def outcome_of_event(chunk: bytes) -> Outcome | None:
-    """`OVERLOAD` if a piece of a `text/event-stream` body reports it, and otherwise None."""
-    if _ANTHROPIC_OVERLOAD.search(chunk) or EventStreamWatcher().feed(chunk) is Outcome.OVERLOAD:
-        return Outcome.OVERLOAD
-    return None
 
 
 def outcome_of_exception(

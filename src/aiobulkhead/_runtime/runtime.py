@@ -267,8 +267,7 @@ def new_runtime(
     shed_early: bool,
 ) -> Runtime:
     """The options are `Bulkhead`'s."""
-    journal = Journal(name)
-    journal.outbox = lock.outbox
+    journal = Journal(name, lock.outbox)
     governor = Governor(policy, initial_limit, min_limit, max_limit, max_step, journal, time)
     limiter = Limiter(name, governor, max_waiting, shed_early)
     return Runtime(limiter, journal, Classifier(overload_on, classify, governor.window), shed_early)
