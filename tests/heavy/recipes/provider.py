@@ -1,4 +1,4 @@
-"""A stand-in for OpenAI, Anthropic, Gemini and S3, with the least that their clients accept."""
+"""A stand-in for OpenAI, Anthropic, Gemini and S3: the least that their clients accept."""
 
 import json
 import threading
@@ -19,6 +19,7 @@ JSON_BY_ENDING = {
         "usage": {"input_tokens": 1, "output_tokens": 1},
     },
     "/responses": {"id": "1", "created_at": 1, "model": "small", "output": []},
+    "/payments": {"paid": True},
     "/embeddings": {"data": [{"index": 0, "embedding": [0.5]}]},
     ":generateContent": {
         "candidates": [{"content": {"parts": [{"text": ANSWER}]}, "finishReason": "STOP"}],
