@@ -24,15 +24,12 @@ class Server:
 
     def __init__(self, seconds: float, seed: int) -> None:
         self.seconds, self.capacity = seconds, ROOM / seconds
-        self.down = False
         self.running = 0
         self._rng = Random(seed)
 
     async def call(self) -> None:
         await asyncio.sleep(TRANSIT * self.seconds)
         try:
-            if self.down:
-                raise ConnectionRefusedError
             await self.serve(self.seconds * self._rng.lognormvariate(-0.045, 0.3))
         finally:
             await asyncio.sleep(TRANSIT * self.seconds)
@@ -101,10 +98,9 @@ class Workers:
 
     def __init__(self, server: Server, limiter: Callable[[], AbstractAsyncContextManager]) -> None:
         self.server, self._make = server, limiter
-        self.limiters: list[AbstractAsyncContextManager] = []
         self._tasks: list[asyncio.Task[None]] = []
-        self.served: Counter[int] = Counter()
-        self.failed = 0
+        self._served: Counter[int] = Counter()
+        self._failed = 0
         self._latencies: list[float] = []
 
     async def __aenter__(self) -> "Workers":
@@ -118,33 +114,33 @@ class Workers:
     def start(self, count: int, idle: Callable[[], float] = lambda: 0) -> None:
         """`idle` gives the seconds for which a worker has nothing to do after a call."""
         for _ in range(count):
-            self.limiters.append(self._make())
             self._tasks.append(asyncio.create_task(self._work(len(self._tasks), idle)))
 
     async def watch(self, seconds: float) -> Result:
-        self.served.clear()
-        self.failed, self._latencies = 0, []
+        self._served.clear()
+        self._failed, self._latencies = 0, []
         await asyncio.sleep(seconds)
         for task in self._tasks:
             if task.done():
                 task.result()
-        served, workers = self.served.total(), len(self._tasks)
+        served, workers = self._served.total(), len(self._tasks)
         return Result(
             used=served / (self.server.capacity * seconds),
-            waste=self.failed / max(1, self.failed + served),
+            waste=self._failed / max(1, self._failed + served),
             latency=mean(self._latencies or [0]) / ((1 + 2 * TRANSIT) * self.server.seconds),
-            least_share=min(self.served[n] for n in range(workers)) * workers / max(1, served),
+            least_share=min(self._served[n] for n in range(workers)) * workers / max(1, served),
         )
 
     async def _work(self, worker: int, idle: Callable[[], float]) -> None:
+        limiter = self._make()
         while True:
             await asyncio.sleep(idle())
             try:
-                async with self.limiters[worker], asyncio.timeout(TIMEOUT * self.server.seconds):
+                async with limiter, asyncio.timeout(TIMEOUT * self.server.seconds):
                     began = time.monotonic()
                     await self.server.call()
-            except (Throttled, OSError):
-                self.failed += 1
+            except (Throttled, TimeoutError):
+                self._failed += 1
             else:
-                self.served[worker] += 1
+                self._served[worker] += 1
                 self._latencies.append(time.monotonic() - began)
