@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from aiobulkhead import Bulkhead, Fixed, Priority
 from aiobulkhead._bulkhead import runtime_of
+from aiobulkhead._engine.lock import lock
 from aiobulkhead._engine.ticket import WAITING, Ticket
 
 
@@ -32,19 +33,22 @@ class Bench:
         ticket = Ticket(max_wait, priority)
         ticket.needs(constraint, total, lender)
         self.limiters[ticket] = limiter
-        if not limiter.try_acquire(ticket, self.now):
-            waiter = SimpleNamespace(wake=lambda: not self.woken.append(ticket))
-            limiter.enqueue(ticket, waiter, self.now)
+        if not lock.run(limiter.admit_if_free, ticket, self.now):
+            ticket.waits_with(SimpleNamespace(wake=lambda: not self.woken.append(ticket)))
+            lock.run(limiter.admission.enqueue, ticket, self.now)
         return ticket
 
     def end(self, ticket):
-        self.limiters[ticket].release(ticket, self.now)
+        lock.run(self.limiters[ticket].release, ticket, self.now)
+
+    def cancel(self, ticket):
+        lock.run(self.limiters[ticket].admission.cancel, ticket, self.now)
 
     def wake(self):
         """Have each waiter that was woken look at its ticket."""
         while self.woken:
             ticket = self.woken.pop(0)
-            self.limiters[ticket].poll(ticket, self.now, False)
+            lock.run(self.limiters[ticket].admission.poll, ticket, self.now)
 
     def run(self, until):
         """Move the clock on, waking each waiter at its alarm or the end of its `max_wait`."""
@@ -54,7 +58,9 @@ class Bench:
             if (due := min(ticket.alarm, _deadline(ticket))) > until:
                 break
             self.now = max(self.now, due)
-            self.limiters[ticket].poll(ticket, self.now, due == _deadline(ticket))
+            admission = self.limiters[ticket].admission
+            step = admission.expire if due == _deadline(ticket) else admission.poll
+            lock.run(step, ticket, self.now)
             self.wake()
         self.now = until
 

@@ -62,7 +62,7 @@ def test_slot_is_handed_over_before_its_waiter_wakes_and_passed_on_if_that_leave
     bench.end(first)
     assert (second.state, bench.woken) == (HANDED, [second])
     assert result(bench.arrive(limiter, 0)) is Reason.FULL
-    limiter.cancel(second, bench.now)
+    bench.cancel(second)
     bench.wake()
     assert [each.state for each in (first, second, third)] == [ENDED, ENDED, RUNNING]
 
@@ -190,8 +190,7 @@ def test_total_is_never_passed_and_nobody_waits_for_a_slot_that_they_may_take(si
         elif step == "leave" and (running := those(RUNNING)):
             bench.end(running[n % len(running)])
         elif step == "cancel" and (waiting := those(WAITING, HANDED)):
-            ticket = waiting[n % len(waiting)]
-            bench.limiters[ticket].cancel(ticket, bench.now)
+            bench.cancel(waiting[n % len(waiting)])
         elif step == "run":
             bench.run(until=bench.now + 1)
         held = Counter(bench.limiters[ticket] for ticket in those(RUNNING, HANDED))
@@ -258,7 +257,7 @@ def test_borrower_that_never_runs_frees_the_slot_of_a_lender_that_has_ended(leav
     bench.end(lender)
     assert limiter.in_flight == 1
     if leaves == "is cancelled":
-        limiter.cancel(borrower, bench.now)
+        bench.cancel(borrower)
     elif leaves == "times out":
         bench.run(until=6)
     else:

@@ -1,6 +1,6 @@
 """Who is admitted and when: at once, after a wait, on a borrowed slot, or in a dry run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from math import inf
 
 from .._types import Reason
@@ -12,7 +12,7 @@ from .obstacles import KIND_FULL, NO_SLOT, TOTAL_FULL, Obstacle
 from .queue import Line
 from .refusals import Refusal, Refusals
 from .semaphore import Semaphore
-from .ticket import ENDED, HANDED, NEW, RUNNING, WAITING, Ticket, Waiter
+from .ticket import ENDED, HANDED, NEW, RUNNING, WAITING, Ticket
 from .total import Total
 
 ALARM_SLACK = 1e-4  # seconds by which an alarm must move up to be worth a wake-up
@@ -22,7 +22,7 @@ _NOT_FOR_LACK_OF_ROOM = Reason.QUOTA, Reason.PAUSED, Reason.MAX_TOTAL
 
 
 class Admission:
-    """The limiter calls all of this under the lock."""
+    """All of this runs under the lock."""
 
     def __init__(self, governor: Governor, refusals: Refusals) -> None:
         self._governor, self._slots, self._refusals = governor, governor.slots, refusals
@@ -36,49 +36,51 @@ class Admission:
 
     # Arriving and leaving.
 
-    def admit_if_free(self, ticket: Ticket, now: float) -> bool:
-        slots = self._slots
-        if ticket.lender is not None and self.loans.open(ticket):
-            if self.dry_run is None and self.loans.obstacle(ticket, now) is not None:
-                return False
+    def lend_if_free(self, ticket: Ticket, now: float) -> bool:
+        if is_free := self._obstacle(ticket, now) is None:
             self.loans.take(ticket, now, RUNNING)
-            return True
-        if self.dry_run is not None:
-            self._admit_unenforced(ticket, self.dry_run, now)
-        elif not slots.queue.size and slots.obstacle(ticket, now) is None:
-            slots.take(ticket, now, RUNNING)
-        else:
-            return False
-        for observer in self.observers:
-            observer.admitted(0.0)
-        return True
+        return is_free
 
-    def enqueue(self, ticket: Ticket, waiter: Waiter, now: float) -> None:
+    def enqueue(self, ticket: Ticket, now: float) -> None:
         """Leave the ticket RUNNING, WAITING, or ENDED with its `refusal`."""
         ticket.arrived = now
         if (obstacle := self._obstacle(ticket, now)) is None:
             # Only the queue's order can say whether it goes before those who are waiting.
-            if self._push(ticket, waiter, now):
+            self._join_queue(ticket)
+            self.poll(ticket, now)
+            if ticket.state is not WAITING:
                 return
             self._leave_queue(ticket)
             obstacle = self._stalled_on
         self._note_blocked(ticket, obstacle, now)
-        refusal = None if ticket.patient else self._refusal(ticket, obstacle, now)
-        if refusal is None:
-            self._push(ticket, waiter, now)
-        else:
+        if (refusal := self._refusal(ticket, obstacle, now)) is not None:
             self._refuse(ticket, refusal, now)
             self.serve(now)
+            return
+        self._join_queue(ticket)
+        if obstacle is NO_SLOT and ticket.lender is None:
+            self._stalled_on = NO_SLOT  # nobody can go until a slot is freed
+        else:
+            self.poll(ticket, now)
 
-    def poll(self, ticket: Ticket, now: float, out_of_time: bool) -> None:
-        """A waiter has woken. Leave its ticket as `enqueue` does."""
+    def poll(self, ticket: Ticket, now: float) -> None:
+        """The waiter is awake. Start its call if its turn has come."""
         if ticket.state is WAITING:
             if now >= ticket.alarm - ALARM_SLACK:
                 ticket.alarm = inf
             if ticket.lane is not None:
                 ticket.lane.line.wake()
             self.serve(now, ticket)
-        if not self._resume(ticket, now) and ticket.state is WAITING and out_of_time:
+        if ticket.state is HANDED:
+            ticket.state, ticket.waiter, ticket.began = RUNNING, None, now  # waiting is not latency
+            if self.observers and ticket.lender is None:
+                for observer in self.observers:
+                    observer.admitted(max(0.0, now - ticket.arrived))
+
+    def expire(self, ticket: Ticket, now: float) -> None:
+        """Its `max_wait` is up. Refuse it, unless its turn has just come."""
+        self.poll(ticket, now)
+        if ticket.state is WAITING:
             obstacle = self._obstacle(ticket, now) or self._stalled_on
             self._leave_queue(ticket)
             self._refuse(ticket, self._refusals.explain(ticket, obstacle, now), now)
@@ -90,16 +92,17 @@ class Admission:
             self._leave_queue(ticket)
             self._source(ticket).take(ticket, now, HANDED)
             self.serve(now)
-        self._resume(ticket, now)
+        self.poll(ticket, now)
 
     def cancel(self, ticket: Ticket, now: float) -> None:
         """The caller has left before its call began, and pays nothing."""
         self._withdraw(ticket, now)
         self.serve(now)
 
-    def abandon(self, tickets: Iterable[Ticket], now: float) -> None:
+    def abandon(self, is_lost: Callable[[Ticket], bool], now: float) -> None:
         """Nothing is expected to run these again. If a waiter does run, it finds its ticket NEW."""
-        tickets = list(tickets)
+        everyone = *self._slots.queue, *self.loans.waiting, *self._slots.running
+        tickets = list(filter(is_lost, everyone))
         for ticket in tickets:  # the waiters first, or they would be handed the others' slots
             if ticket.state in (WAITING, HANDED) and (waiter := ticket.waiter) is not None:
                 self._withdraw(ticket, now)
@@ -224,21 +227,9 @@ class Admission:
         if ticket is not None and total is not None:
             total.wait(self._slots, ticket.priority, self.serve)
 
-    def _push(self, ticket: Ticket, waiter: Waiter, now: float) -> bool:
-        """Queue the call, and say whether its turn came at once."""
-        ticket.state, ticket.waiter, ticket.alarm = WAITING, waiter, inf
+    def _join_queue(self, ticket: Ticket) -> None:
+        ticket.state, ticket.alarm = WAITING, inf
         self._source(ticket).push(ticket)
-        self.serve(now, ticket)
-        return self._resume(ticket, now)
-
-    def _resume(self, ticket: Ticket, now: float) -> bool:
-        if ticket.state is not HANDED:
-            return False
-        ticket.state, ticket.waiter, ticket.began = RUNNING, None, now  # waiting is never latency
-        if ticket.lender is None:
-            for observer in self.observers:
-                observer.admitted(max(0.0, now - ticket.arrived))
-        return True
 
     def _leave_queue(self, ticket: Ticket) -> None:
         self._source(ticket).remove(ticket)
@@ -268,6 +259,8 @@ class Admission:
 
     def _refusal(self, ticket: Ticket, obstacle: Obstacle, now: float) -> Refusal | None:
         """Why a newcomer is refused, if it is. It may take the place of a waiter instead."""
+        if ticket.patient:
+            return None
         if (refusal := self._refusals.at_arrival(ticket, obstacle, now)) is not None:
             return refusal
         queue = self._slots.queue
@@ -307,7 +300,7 @@ class Admission:
             self._slots.count_everyone(now)
             self.dry_run = None
 
-    def _admit_unenforced(self, ticket: Ticket, dry_run: DryRun, now: float) -> None:
+    def admit_unenforced(self, ticket: Ticket, dry_run: DryRun, now: float) -> None:
         ticket.total = None  # which a dry run neither counts against nor models
         if (obstacle := self._slots.obstacle(ticket, now)) is not None:
             self._note_blocked(ticket, obstacle, now)

@@ -1,6 +1,7 @@
-"""The engine's front: every change to a bulkhead passes through here, and takes the lock."""
+"""The engine's front: it joins one bulkhead's governor, slots and admission."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import inf
 from typing import TypeVarTuple
 
@@ -12,7 +13,7 @@ from .governor import Governor
 from .lock import lock
 from .quota import by_unit
 from .refusals import Refusals
-from .ticket import ENDED, NEW, RUNNING, Ticket, Waiter
+from .ticket import ENDED, NEW, RUNNING, Ticket
 
 Args = TypeVarTuple("Args")
 
@@ -32,40 +33,56 @@ class Limiter:
         # Called back, outside the lock, after each tick and each change by an operator.
         self.on_tick: list[Callable[[], object]] = []
 
-    # A call.
+    # A call. The runtime passes these to `lock.run`, as it does those of `admission`.
 
-    def try_acquire(self, ticket: Ticket, now: float) -> bool:
-        """Admit the call if it need not wait. Otherwise `enqueue` decides what becomes of it."""
-        if (admitted := lock.run(self._admit_if_free, ticket, now)) is None:
-            # A finalizer has interrupted the engine. Its call can neither wait nor be put off.
-            ticket.state = ENDED
-            return True
-        return admitted
-
-    def enqueue(self, ticket: Ticket, waiter: Waiter, now: float) -> None:
-        """Leave the ticket RUNNING, WAITING, or ENDED with its `refusal`."""
-        lock.run(self.admission.enqueue, ticket, waiter, now)
-
-    def poll(self, ticket: Ticket, now: float, out_of_time: bool) -> None:
-        """A waiter has woken. Leave its ticket as `enqueue` does."""
-        lock.run(self.admission.poll, ticket, now, out_of_time)
-
-    def cancel(self, ticket: Ticket, now: float) -> None:
-        """The caller has left before its call began, and pays nothing."""
-        lock.run(self.admission.cancel, ticket, now)
+    def admit_if_free(self, ticket: Ticket, now: float) -> bool:
+        """Admit the call if it need not wait. Otherwise `admission.enqueue` must follow."""
+        if now >= self.governor.due:
+            self._tick(now)
+        slots, admission = self.slots, self.admission
+        if ticket.state is not NEW:
+            return False
+        if ticket.lender is not None and admission.loans.open(ticket):
+            return admission.lend_if_free(ticket, now)
+        if admission.dry_run is not None:
+            admission.admit_unenforced(ticket, admission.dry_run, now)
+        elif not slots.queue.size and slots.obstacle(ticket, now) is None:
+            slots.take(ticket, now, RUNNING)
+        else:
+            return False
+        if admission.observers:
+            for observer in admission.observers:
+                observer.admitted(0.0)
+        return True
 
     def release(self, ticket: Ticket, now: float) -> None:
         """End a call, as a success unless its ticket says otherwise. Twice is the same as once."""
-        lock.run(self._release, ticket, now)
+        if ticket.state is not RUNNING:
+            return
+        governor, admission = self.governor, self.admission
+        if (outcome := ticket.outcome) is None:
+            outcome = ticket.outcome = SUCCESS
+        if ticket.lender is not None:
+            admission.end_loan(ticket, now)
+            return
+        ticket.state = ENDED
+        held, latency = now - ticket.began, ticket.final_latency(now)
+        if outcome is not IGNORE:
+            governor.record(ticket, latency, held, outcome)
+        # Before the slot is passed on, since this call's result may lower the limit.
+        if now >= governor.due:
+            self._tick(now)
+        if ticket.borrower is None:
+            admission.free(ticket, now, None if outcome is IGNORE else held)
+        if admission.observers:
+            for observer in admission.observers:
+                observer.ended(outcome, latency)
+
+    # The rest take the lock themselves.
 
     def abandon(self, is_lost: Callable[[Ticket], bool]) -> None:
         """End the calls, and drop the waiters, that nothing is expected to run again."""
-
-        def abandon() -> None:
-            everyone = [*self.slots.queue, *self.admission.loans.waiting, *self.slots.running]
-            self.admission.abandon(filter(is_lost, everyone), self.clock.monotonic())
-
-        lock.run(abandon)
+        lock.run(self.admission.abandon, is_lost, self.clock.monotonic())
 
     def checked_cost(self, cost: Cost) -> Mapping[str, float]:
         amounts = by_unit(cost, self.slots.units)
@@ -77,21 +94,14 @@ class Limiter:
         amounts = by_unit(cost, self.slots.units)
         self.update(self.slots.charge, ticket, amounts, self.clock.monotonic())
 
-    # Changes from outside a call.
-
     def update(self, change: Callable[[*Args], object], *args: *Args) -> None:
         """Make a change under the lock, and then serve whoever can go."""
-
-        def apply() -> None:
-            change(*args)
-            self.admission.serve(self.clock.monotonic())
-
-        lock.run(apply)
+        lock.run(self._change, partial(change, *args), self.clock.monotonic())
 
     def operate(self, change: Callable[[*Args], object], *args: *Args) -> None:
         """The same for an operator's change, of which `on_tick` hears."""
         self.update(change, *args)
-        lock.run(lock.outbox.extend, self.on_tick)
+        self.update(lock.outbox.extend, self.on_tick)
 
     def add_constraint(self, constraint: Constraint) -> None:
         self.update(self.slots.add, constraint)
@@ -103,7 +113,7 @@ class Limiter:
     def tick(self, now: float) -> None:
         """Consult the policy if that is due, for when no call does."""
         if now >= self.governor.due:
-            lock.run(self._tick_or_rest, now)
+            lock.run(Limiter._tick_or_rest, self, now)
 
     def tick_at_next_call(self) -> None:
         self.governor.due = -inf
@@ -151,30 +161,9 @@ class Limiter:
 
     # Under the lock.
 
-    def _admit_if_free(self, ticket: Ticket, now: float) -> bool:
-        if now >= self.governor.due:
-            self._tick(now)
-        return ticket.state is NEW and self.admission.admit_if_free(ticket, now)
-
-    def _release(self, ticket: Ticket, now: float) -> None:
-        if ticket.state is not RUNNING:
-            return
-        if (outcome := ticket.outcome) is None:
-            outcome = ticket.outcome = SUCCESS
-        if ticket.lender is not None:
-            self.admission.end_loan(ticket, now)
-            return
-        ticket.state = ENDED
-        held, latency = now - ticket.began, ticket.final_latency(now)
-        if outcome is not IGNORE:
-            self.governor.record(ticket, latency, held, outcome)
-        # Before the slot is passed on, since this call's result may lower the limit.
-        if now >= self.governor.due:
-            self._tick(now)
-        if ticket.borrower is None:
-            self.admission.free(ticket, now, None if outcome is IGNORE else held)
-        for observer in self.admission.observers:
-            observer.ended(outcome, latency)
+    def _change(self, change: Callable[[], object], now: float) -> None:
+        change()
+        self.admission.serve(self.clock.monotonic())  # not `now`, which the change may have passed
 
     def _tick(self, now: float) -> None:
         self.governor.tick(now, self.admission.demand(now))

@@ -9,9 +9,9 @@ for another.
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
-Args = TypeVarTuple("Args")
+Subject = TypeVar("Subject")
 T = TypeVar("T")
 
 
@@ -29,25 +29,32 @@ class EngineLock:
         self._delivering: list[int] = []  # the threads that are running something from the outbox
         self.outbox.clear()
 
-    def run(self, action: Callable[[*Args], T], *args: *Args) -> T | None:
-        """Run `action` under the lock, and then whatever it has put in the outbox.
+    def run(self, action: Callable[[Subject, float], T], subject: Subject, now: float) -> T | None:
+        """Run `action(subject, now)` under the lock, and then whatever it has put in the outbox.
 
         A finalizer or a signal handler can call this in the middle of another action, on the same
         thread. Its own action is then put off until that one has ended, and None is returned.
         """
-        with self._mutex:
+        # Every call passes here twice, and `with self._mutex` would double the cost of the lock.
+        try:
+            self._mutex.acquire()
             if self._busy:
-                self.outbox.append(partial(self.run, action, *args))
+                self.outbox.append(partial(self.run, action, subject, now))
                 return None
             try:
                 self._busy = True
-                result = action(*args)
+                result = action(subject, now)
             finally:
                 self._busy = False
             if not self.outbox:
                 return result
             errands = self.outbox.copy()
             del self.outbox[: len(errands)]
+        finally:
+            try:  # noqa: SIM105
+                self._mutex.release()
+            except RuntimeError:  # Ctrl-C came while it waited for the lock
+                pass
         self._deliver(errands)
         return result
 

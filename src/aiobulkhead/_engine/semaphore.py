@@ -23,6 +23,7 @@ class Semaphore:
         self.running: dict[Ticket, bool] = {}
         self.in_flight = 0  # those that count
         self.peak = 0  # the most running since the governor last reset it
+        self._has_grown = False  # whether `running` may have held several calls since it was empty
         self.mean_hold = 0.0
         self.kinds, self.tenants = Holders(), Holders()
         self.kind_limits: Mapping[str | None, int] = {}
@@ -41,9 +42,10 @@ class Semaphore:
             return Obstacle(own.reason, delay, own, is_own=True)
         if self.in_flight >= self.size:
             return NO_SLOT
-        for constraint in self.constraints:
-            if delay := constraint.delay(ticket, self, now):
-                return Obstacle(constraint.reason, delay, constraint)
+        if self.constraints:  # quicker than an empty loop
+            for constraint in self.constraints:
+                if delay := constraint.delay(ticket, self, now):
+                    return Obstacle(constraint.reason, delay, constraint)
         if ticket.total is not None and not ticket.total.has_room(self):
             return TOTAL_FULL
         return None
@@ -55,6 +57,7 @@ class Semaphore:
         ticket.concurrency = concurrency = len(self.running)
         if concurrency > self.peak:
             self.peak = concurrency
+            self._has_grown |= concurrency > 1
         if not counts:
             return
         self.in_flight += 1
@@ -68,8 +71,9 @@ class Semaphore:
             ticket.total.take(ticket, self)
         if ticket.constraint is not None:
             ticket.constraint.admitted(ticket, now)
-        for constraint in self.constraints:
-            constraint.admitted(ticket, now)
+        if self.constraints:
+            for constraint in self.constraints:
+                constraint.admitted(ticket, now)
 
     def give_back(self, ticket: Ticket, now: float, held: float | None) -> None:
         """`held` is None for a call that says nothing of how long calls take."""
@@ -79,7 +83,8 @@ class Semaphore:
                 self._holds += 1
             self.mean_hold += (held - self.mean_hold) / self._holds
         counted = self.running.pop(ticket)
-        if not self.running:
+        if self._has_grown and not self.running:
+            self._has_grown = self.peak > 1
             self.running.clear()  # an empty dict keeps the memory of its busiest moment
         if not counted:
             return
@@ -92,8 +97,9 @@ class Semaphore:
             ticket.total.give_back(ticket)
         if ticket.constraint is not None:
             ticket.constraint.released(ticket, now)
-        for constraint in self.constraints:
-            constraint.released(ticket, now)
+        if self.constraints:
+            for constraint in self.constraints:
+                constraint.released(ticket, now)
 
     def undo(self, ticket: Ticket, now: float) -> None:
         """Take back the admission of a call that never ran."""

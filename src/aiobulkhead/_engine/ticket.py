@@ -42,34 +42,43 @@ class Clock(Protocol):
 
 
 class Ticket:
-    """A call from its arrival to its end. The class attributes are what most calls leave alone."""
+    """A call from its arrival to its end."""
 
-    # What it needs besides a slot. These are set before it arrives.
-    cost = FREE
-    constraint: Constraint | None = None  # on this call alone
-    total: Total | None = None
-    lender: Ticket | None = None  # a running call whose slot it may use
-    patient = False  # exempt from max_waiting, and never displaced
+    __slots__ = (
+        "_callers_time",
+        "_time_to_headers",
+        "alarm",
+        "arrived",
+        "began",
+        "borrower",
+        "concurrency",
+        "constraint",
+        "cost",
+        "kind",
+        "lane",
+        "latency",
+        "lender",
+        "loop",
+        "max_wait",
+        "outcome",
+        "owner",
+        "patient",
+        "priority",
+        "refusal",
+        "state",
+        "streamed",
+        "tenant",
+        "total",
+        "unreachable",
+        "waiter",
+    )
 
-    # Where it was made, as the runtime notes it.
-    loop: object  # None on a plain thread
+    # Set on the way in.
+    loop: object  # on which it was made, or None on a plain thread
     owner: int  # identifies its task or thread, without keeping that alive
-
-    # While it waits.
-    arrived: float
-    lane: Lane | None = None
-    waiter: Waiter | None = None
-    alarm: float  # when its waiter should look again, though nobody has woken it
-    refusal: BulkheadFull | None = None
-
-    # While it runs.
-    began = 0.0
     concurrency: int  # calls in flight when it began, itself included
-    borrower: Ticket | None = None
-    streamed = False
-    unreachable = False  # it failed because no connection could be made
-    _callers_time = 0.0  # seconds that it spent waiting on its own caller
-    _time_to_headers: float | None = None  # of a stream whose first chunk has yet to come
+    arrived: float  # if it had to wait
+    alarm: float  # when its waiter should look again, though nobody has woken it
 
     def __init__(
         self,
@@ -78,13 +87,30 @@ class Ticket:
         kind: str | None = None,
         tenant: Hashable = None,
     ) -> None:
+        self.state = NEW
         self.max_wait = max_wait
         self.priority = priority
         self.kind = kind
         self.tenant = tenant
-        self.state = NEW
+        # What it needs besides a slot.
+        self.cost = FREE
+        self.constraint: Constraint | None = None  # on this call alone
+        self.total: Total | None = None
+        self.lender: Ticket | None = None  # a running call whose slot it may use
+        # While it waits.
+        self.patient = False  # exempt from max_waiting, and never displaced
+        self.lane: Lane | None = None
+        self.waiter: Waiter | None = None
+        self.refusal: BulkheadFull | None = None
+        # While it runs.
+        self.began = 0.0
+        self.borrower: Ticket | None = None
         self.latency: float | None = None  # None until it has been answered
         self.outcome: Outcome | None = None
+        self.streamed = False
+        self.unreachable = False  # it failed because no connection could be made
+        self._callers_time = 0.0  # seconds that it spent waiting on its own caller
+        self._time_to_headers: float | None = None  # of a stream whose first chunk has yet to come
 
     def costs(self, cost: Mapping[str, float]) -> None:
         self.cost = cost
@@ -101,6 +127,13 @@ class Ticket:
         """Before it arrives: its caller has only this long."""
         if self.max_wait is None or seconds < self.max_wait:
             self.max_wait = max(0.0, seconds)
+
+    def waits_with(self, waiter: Waiter) -> None:
+        self.waiter = waiter
+
+    def pass_uncounted(self) -> None:
+        """A finalizer has interrupted the engine, and its call can neither wait nor be put off."""
+        self.state = ENDED
 
     def take_refusal(self) -> BulkheadFull | None:
         """Left on the ticket, its traceback would keep the caller's frames alive in a cycle."""

@@ -14,24 +14,27 @@ from .._engine.ticket import RUNNING, Ticket
 from .._types import Outcome
 from .waiters import current_owner
 
-MOST_RECENT = 32  # blocks left out of the index, which is the most work that one call can find
+MOST_RECENT = 32  # blocks that are kept with no lock, in a dict that therefore cannot be shrunk
 
 _RETURNS = frozenset(code for name, code in dis.opmap.items() if name.startswith("RETURN"))
 
 
 class Blocks:
-    __slots__ = ("_index", "_lock", "_recent")
+    """Open blocks move from `_recent` to `_older`, and to an index only if a match needs one."""
+
+    __slots__ = ("_index", "_lock", "_older", "_recent")
 
     def __init__(self) -> None:
-        # By the frame that entered them. Most blocks end while still here, and take no lock.
+        # By the frame that entered them.
         self._recent: dict[FrameType, Ticket] = {}
+        self._older: dict[FrameType, Ticket] = {}
         self._index: _Index | None = None
         self._lock = threading.RLock()
 
     def open(self, frame: FrameType, ticket: Ticket) -> None:
         if frame in self._recent or len(self._recent) >= MOST_RECENT:
             with self._lock:
-                self._indexed()
+                self._age()
         self._recent[frame] = ticket
 
     def close(self, frame: FrameType, exc: BaseException | None) -> Ticket | None:
@@ -39,6 +42,10 @@ class Blocks:
         if (ticket := self._recent.pop(frame, None)) is not None:
             return ticket
         with self._lock:
+            if (ticket := self._older.pop(frame, None)) is not None:
+                if not self._older:
+                    self._older.clear()  # an empty dict keeps the memory of its busiest moment
+                return ticket
             if (index := self._index) is None or frame not in index.by_frame:
                 index = self._indexed()
             ticket = index.take(frame, exc)
@@ -55,12 +62,24 @@ class Blocks:
         self._lock = threading.RLock()
         self.retire_abandoned()
 
-    def _indexed(self) -> "_Index":
-        index = self._index = self._index or _Index()
-        for frame in list(self._recent.copy()):
+    def _age(self) -> None:
+        for frame in self._recent.copy():
+            if frame in self._older:  # a nested block, and only the index can hold both
+                self._index_older()
             if (ticket := self._recent.pop(frame, None)) is not None:
+                self._older[frame] = ticket
+
+    def _indexed(self) -> "_Index":
+        self._age()
+        return self._index_older()
+
+    def _index_older(self) -> "_Index":
+        index = self._index = self._index or _Index()
+        for frame in self._older.copy():
+            if (ticket := self._older.pop(frame, None)) is not None:
                 index.add(frame, ticket)
                 self._index = index  # again, in case a finalizer's exit has just dropped it
+        self._older.clear()
         return index
 
 

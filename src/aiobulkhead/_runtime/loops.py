@@ -94,15 +94,16 @@ class EventLoop(ABC):
             users[weakref.ref(user, lambda gone: users.pop(gone, None))] = None
 
     def patrol(self) -> None:
-        """While tasks wait, keep looking for other loops that have ended. One timer serves all."""
-        if not self._patrols and len(_loops) > 1 and self.waiting:
-            self._patrols = True
-            self.call_later(PATROL, self._on_patrol)
+        """Look for other loops that have ended, now and while tasks wait. One timer serves all."""
+        if len(_loops) > 1 and self.waiting:
+            reclaim(self)
+            if not self._patrols:
+                self._patrols = True
+                self.call_later(PATROL, self._on_patrol)
 
     def _on_patrol(self) -> None:
         self._patrols = False
         self.patrol()
-        reclaim()
 
 
 class AsyncioLoop(EventLoop):

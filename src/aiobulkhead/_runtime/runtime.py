@@ -10,7 +10,7 @@ from .. import _checks
 from .._engine.governor import Governor
 from .._engine.limiter import Limiter
 from .._engine.lock import lock
-from .._engine.ticket import FREE, HANDED, NEW, RUNNING, WAITING, Ticket, Waiter
+from .._engine.ticket import FREE, HANDED, NEW, RUNNING, WAITING, Ticket
 from .._journal import Journal
 from .._outcomes.classifier import Classifier, Classify, ExceptionTypes
 from .._outcomes.defaults import is_unreachable
@@ -77,14 +77,17 @@ class Runtime:
         if loop is not None and loop.enters_with_checkpoint:
             return False
         try:
-            return self.limiter.try_acquire(ticket, time.monotonic())
+            admitted = lock.run(self.limiter.admit_if_free, ticket, time.monotonic())
         except BaseException:  # from a log filter, say, once the slot is taken
             self.cancel(ticket)
             raise
+        if admitted is None:
+            ticket.pass_uncounted()
+        return admitted is not False
 
     async def wait(self, ticket: Ticket) -> None:
         """Return once the call is admitted, or raise its refusal."""
-        limiter, loop = self.limiter, ticket.loop
+        admission, loop = self.limiter.admission, ticket.loop
         if not isinstance(loop, EventLoop):
             loop = require_loop()
         waiter = loop.waiter()
@@ -92,16 +95,20 @@ class Runtime:
         try:
             if loop.enters_with_checkpoint:
                 await loop.checkpoint()
-                if limiter.try_acquire(ticket, time.monotonic()):
+                if lock.run(self.limiter.admit_if_free, ticket, time.monotonic()):
                     return
             loop.patrol()
-            now = self._enqueue(ticket, waiter, loop)
+            if self._must_check_shedding:
+                self._check_shedding(ticket)
+            ticket.waits_with(waiter)
+            lock.run(admission.enqueue, ticket, now := time.monotonic())
             while ticket.state is WAITING or ticket.state is HANDED:
                 seconds, is_last = _next_sleep(ticket, now, inf)
                 timed_out = await waiter.sleep(seconds)
                 if ticket.state is not HANDED:
                     waiter.reset()
-                limiter.poll(ticket, now := time.monotonic(), timed_out and is_last)
+                step = admission.expire if timed_out and is_last else admission.poll
+                lock.run(step, ticket, now := time.monotonic())
         except BaseException:
             self.cancel(ticket)
             raise
@@ -115,14 +122,6 @@ class Runtime:
         elif ticket.state is not RUNNING:
             await loop.checkpoint()  # or a retry loop would never let the calls in flight end
             _refuse(ticket)
-
-    def _enqueue(self, ticket: Ticket, waiter: Waiter, loop: EventLoop | None) -> float:
-        """For a task or a thread. Returns the time."""
-        if self._must_check_shedding:
-            self._check_shedding(ticket)
-        reclaim(loop)
-        self.limiter.enqueue(ticket, waiter, now := time.monotonic())
-        return now
 
     def _locate(self, ticket: Ticket) -> EventLoop | None:
         ticket.loop = loop = current_loop()
@@ -140,21 +139,27 @@ class Runtime:
         """Return once the call is admitted, or raise its refusal."""
         ticket.loop, ticket.owner = None, threading.get_ident()
         try:
-            if self.limiter.try_acquire(ticket, time.monotonic()):
-                return
-            self._block(ticket, waiter or ThreadWaiter())
+            admitted = lock.run(self.limiter.admit_if_free, ticket, time.monotonic())
+            if admitted is False:
+                self._block(ticket, waiter or ThreadWaiter())
         except BaseException:
             self.cancel(ticket)
             raise
-        if ticket.state is not RUNNING:
+        if admitted is None:
+            ticket.pass_uncounted()
+        elif ticket.state is not RUNNING:
             _refuse(ticket)
 
     def _block(self, ticket: Ticket, waiter: ThreadWaiter) -> None:
-        limiter, loop = self.limiter, current_loop()
-        now = self._enqueue(ticket, waiter, loop)
+        admission, loop = self.limiter.admission, current_loop()
+        reclaim(loop)
+        if self._must_check_shedding:
+            self._check_shedding(ticket)
+        ticket.waits_with(waiter)
+        lock.run(admission.enqueue, ticket, now := time.monotonic())
         if lock.is_delivering():
             # A log handler's call could be waiting for the very call whose log line it handles.
-            lock.run(limiter.admission.let_past, ticket, now)
+            lock.run(admission.let_past, ticket, now)
         while ticket.state is WAITING or ticket.state is HANDED:
             if loop is not None:
                 self.check_can_end(ticket, loop, threading.get_ident())
@@ -163,8 +168,9 @@ class Runtime:
             waiter.reset()
             if timed_out:  # a waiting thread stands in for the timers that a loop would run
                 reclaim(loop)
-                limiter.tick(time.monotonic())
-            limiter.poll(ticket, now := time.monotonic(), timed_out and is_last)
+                self.limiter.tick(time.monotonic())
+            step = admission.expire if timed_out and is_last else admission.poll
+            lock.run(step, ticket, now := time.monotonic())
 
     def check_can_end(self, ticket: Ticket, loop: EventLoop, thread: int) -> None:
         """Raise if the wait might never end, given that it blocks `thread`, which runs `loop`."""
@@ -193,7 +199,7 @@ class Runtime:
             if exc is not None and ticket.outcome is None and ticket.state is RUNNING:
                 self.classify(ticket, exc)
         finally:
-            self.limiter.release(ticket, now)
+            lock.run(self.limiter.release, ticket, now)
         if self.limiter.slots.units and ticket.cost is FREE and ticket.outcome is Outcome.SUCCESS:
             self._warn_of_free_call()
 
@@ -204,7 +210,7 @@ class Runtime:
 
     def cancel(self, ticket: Ticket) -> None:
         """The call was never made, so it pays nothing."""
-        self.limiter.cancel(ticket, time.monotonic())
+        lock.run(self.limiter.admission.cancel, ticket, time.monotonic())
 
     # Settings that would otherwise do nothing, in silence.
 
