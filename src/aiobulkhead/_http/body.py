@@ -21,11 +21,12 @@ class Body:
         self._stream, self._call, self._open = stream, call, True
 
     def __iter__(self) -> Iterator[bytes]:
-        call = self._call
-        call.awaited()
+        if (reply := self._call.reply) is not None:
+            reply.awaited()
         try:
             for chunk in self._stream:
-                call.saw(chunk)
+                if reply is not None:
+                    self._call.saw(chunk)
                 yield chunk
         except BaseException as exc:
             self._end(exc)  # the connection is lost, whether or not the caller closes it
@@ -60,11 +61,12 @@ class AsyncBody:
         self._open: tuple[LoopPools, Pool] | None = pools, pool  # where its connection is from
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        call = self._call
-        call.awaited()
+        if (reply := self._call.reply) is not None:
+            reply.awaited()
         try:
             async for chunk in self._stream:
-                call.saw(chunk)
+                if reply is not None:
+                    self._call.saw(chunk)
                 yield chunk
         except BaseException as exc:
             self._end(exc)

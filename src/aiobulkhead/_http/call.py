@@ -12,7 +12,7 @@ from .._types import BulkheadFull, Outcome
 from .lending import Lenders
 from .pause import pause
 from .rate_limits import Claim
-from .reply import Decoder, Reply
+from .reply import Decoder, Reply, is_stream
 
 NEVER_CLOSED = "a streamed response was never closed, and held its slot until now"
 SWITCHING_PROTOCOLS = 101
@@ -44,7 +44,7 @@ class HttpCall:
     ) -> None:
         self._settings, self._caller, self._sent, self._claim = settings, caller, sent, claim
         self._call, self._limiter = call, limiter
-        self.reply: Reply | None = None  # between the headers and the end
+        self.reply: Reply | None = None  # until the end, if there is more to learn from it
 
     @property
     def is_open(self) -> bool:
@@ -75,12 +75,13 @@ class HttpCall:
         call, settings = self._call, self._settings
         if call is None:
             return
-        call.answered()
-        review = self._review if settings.respect_retry_after else None
+        call.answered(Outcome.SUCCESS)  # which stops the clock, and for most responses is all
         chosen = self._classify(response, status) if settings.classify_response else None
-        self.reply = Reply(call, status, headers, self._sent, chosen, review, decode)
-        if review and self.reply.undecided and self._claim is None:
-            review(status, headers, b"", call.outcome or Outcome.IGNORE)  # pause at once
+        if status >= 400 or chosen or self._claim or is_stream(headers):
+            review = self._review if settings.respect_retry_after else None
+            self.reply = Reply(call, status, headers, self._sent, chosen, review, decode)
+            if review and self.reply.undecided and self._claim is None:
+                review(status, headers, b"", call.outcome or Outcome.IGNORE)  # pause at once
         if status != SWITCHING_PROTOCOLS:  # a WebSocket's task goes on to unrelated work
             settings.lenders.offer(self._caller, call)
 
@@ -101,9 +102,9 @@ class HttpCall:
         try:
             if reply is not None:
                 reply.close()
-                # A body that breaks off undoes a success. A caller who stops reading does not.
-                if isinstance(exc, Exception) and call.outcome is Outcome.SUCCESS:
-                    call.failed(exc)
+            # A body that breaks off undoes a success. A caller who stops reading does not.
+            if isinstance(exc, Exception) and call.outcome is Outcome.SUCCESS:
+                call.failed(exc)
         finally:
             # Let go of it all, or a response that the user keeps would keep its host too.
             self._call = self._limiter = self.reply = self._claim = None

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _checks
 from .._bulkhead import runtime_of
@@ -20,7 +21,8 @@ from .rate_limits import follow
 from .routes import Routes
 
 
-class Outgoing(NamedTuple):
+@dataclass(slots=True)
+class Outgoing:
     """A request, whichever client made it."""
 
     host: str
@@ -66,19 +68,24 @@ class Gate:
 
     def call(self, request: object, outgoing: Outgoing, loop: EventLoop | None) -> HttpCall:
         """`loop` is None if the client blocks."""
-        host, method, target, headers, body, timeout, priority = outgoing
-        if (bulkhead := self._router.bulkhead(request, host)) is None:
+        if (bulkhead := self._router.bulkhead(request, outgoing.host)) is None:
             return HttpCall(self._settings)
+        method, target, body, timeout = (
+            outgoing.method,
+            outgoing.target,
+            outgoing.body,
+            outgoing.timeout,
+        )
         runtime = runtime_of(bulkhead)
         limiter, cost = runtime.limiter, self._costs.of(request, body, runtime)
         if (max_wait := bulkhead.max_wait) is AS_THE_REQUEST_SAYS:
             # It may have been worked out from a deadline that has passed.
             max_wait = timeout if timeout is None or timeout > 0 else 0
         kind = self._routes.kind(method, target.partition("?")[0], limiter.name)
-        call = self._router.call(request, bulkhead, kind, priority, max_wait, cost)
+        call = self._router.call(request, bulkhead, kind, outgoing.priority, max_wait, cost)
         claim = None
         if self._follows_quotas:
-            claim = follow(limiter, method, target, headers, body or b"")
+            claim = follow(limiter, method, target, outgoing.headers, body or b"")
         if loop is None:
             caller = holder(threading.current_thread(), limiter.name)
         else:

@@ -32,6 +32,10 @@ def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
 
 
+def is_stream(headers: Mapping[str, str]) -> bool:
+    return media_type(headers.get("content-type", "")) in STREAMING_TYPES
+
+
 class Reply:
     """Watches a body go by. It never reads ahead, so the caller gets the bytes as they come."""
 

@@ -96,7 +96,6 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         return self._gate.group
 
     def handle_request(self, request: Request) -> Response:
-        self._check_library(request)
         if self._given is None:
             inner = self._thread_pools.current.transport_for(request.url)
         else:
@@ -113,7 +112,6 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         return response
 
     async def handle_async_request(self, request: Request) -> Response:
-        self._check_library(request)
         loop = require_loop()
         pools = self._loop_pools.get(loop) or self._new_pools(loop)
         call, pool = self._call(request, loop), None
@@ -132,16 +130,15 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         pools.give_back(pool, loop, None)
         return response
 
-    def _check_library(self, request: object) -> None:
+    def _wrong_library(self) -> TypeError:
         """httpx2 would fail on an httpx response with a bare AssertionError, and the reverse."""
-        if not isinstance(request, self._library.Request):
-            ours = self._library.__name__
-            theirs = "httpx2" if ours == "httpx" else "httpx"
-            raise TypeError(
-                f"this BulkheadTransport serves {ours}, and was given another library's request;"
-                f" for a client from {theirs}, use `from aiobulkhead.{theirs} import"
-                " BulkheadTransport` (the openai and anthropic SDKs' own clients are httpx2's)"
-            )
+        ours = self._library.__name__
+        theirs = "httpx2" if ours == "httpx" else "httpx"
+        return TypeError(
+            f"this BulkheadTransport serves {ours}, and was given another library's request; for a"
+            f" client from {theirs}, use `from aiobulkhead.{theirs} import BulkheadTransport`"
+            " (the openai and anthropic SDKs' own clients are httpx2's)"
+        )
 
     def _new_pools(self, loop: EventLoop) -> LoopPools:
         if self._given is None:
@@ -160,6 +157,8 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         return self._given
 
     def _call(self, request: Request, loop: EventLoop | None) -> HttpCall:
+        if not isinstance(request, self._library.Request):
+            raise self._wrong_library()
         extensions, url = request.extensions, request.url
         priority = extensions.get("bulkhead_priority")
         if "bulkhead_priority" in extensions and not isinstance(priority, Priority):

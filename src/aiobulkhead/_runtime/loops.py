@@ -203,6 +203,10 @@ on_fork(_loops.clear)
 
 def current_loop() -> EventLoop | None:
     """The loop that is running on this thread, if any is."""
+    if len(_loops) == 1:  # as in most programs, and then this is quicker to confirm
+        for only in _loops.copy().values():
+            if only.current_task() is not None:
+                return only
     sort: Callable[[object], EventLoop]
     if trio_task() is not None:
         native, sort = sys.modules["trio"].lowlevel.current_trio_token(), TrioLoop
