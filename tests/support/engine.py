@@ -32,7 +32,7 @@ class Bench:
     ):
         ticket = Ticket(max_wait, priority)
         ticket.needs(constraint, total, lender)
-        self.limiters[ticket] = limiter
+        ticket.loop, self.limiters[ticket] = None, limiter
         if not lock.run(limiter.admit_if_free, ticket, self.now):
             ticket.waits_with(SimpleNamespace(wake=lambda: not self.woken.append(ticket)))
             lock.run(limiter.admission.enqueue, ticket, self.now)

@@ -196,5 +196,5 @@ def test_log_handler_does_not_wait_for_its_callers_slot_or_pin(caplog):
     with handled_through(bulkhead, caplog) as lines, bulkhead:
         bulkhead.resize(1)
         bulkhead.pin(0)
-    assert sum("->" in line for line in lines) == 2
+    assert sum(": limit " in line for line in lines) == 2
     assert (bulkhead.in_flight, bulkhead.waiting) == (0, 0)

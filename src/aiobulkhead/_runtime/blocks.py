@@ -20,7 +20,7 @@ _RETURNS = frozenset(code for name, code in dis.opmap.items() if name.startswith
 
 
 class Blocks:
-    """Open blocks move from `_recent` to `_older`, and to an index only if a match needs one."""
+    """Open blocks move from `_recent` to `_older`, or to an index if no `with` will end them."""
 
     __slots__ = ("_index", "_lock", "_older", "_recent")
 
@@ -46,8 +46,9 @@ class Blocks:
                 if not self._older:
                     self._older.clear()  # an empty dict keeps the memory of its busiest moment
                 return ticket
-            if (index := self._index) is None or frame not in index.by_frame:
-                index = self._indexed()
+            self._age()
+            if (index := self._index) is None or not index.has_block_of(frame):
+                index = self._index_older()
             ticket = index.take(frame, exc)
             if not (index.by_frame or index.orphans):
                 self._index = None
@@ -56,7 +57,8 @@ class Blocks:
     def retire_abandoned(self) -> None:
         """Some calls have been ended for them. If their blocks ever end, that must free nothing."""
         with self._lock:
-            self._indexed().retire_abandoned()
+            self._age()
+            self._index_older().retire_abandoned()
 
     def forked(self) -> None:
         self._lock = threading.RLock()
@@ -66,21 +68,24 @@ class Blocks:
         for frame in self._recent.copy():
             if frame in self._older:  # a nested block, and only the index can hold both
                 self._index_older()
-            if (ticket := self._recent.pop(frame, None)) is not None:
+            if (ticket := self._recent.pop(frame, None)) is None:
+                continue
+            if _has_returned(frame):
+                self._add_to_index(frame, ticket)
+            else:
                 self._older[frame] = ticket
 
-    def _indexed(self) -> "_Index":
-        self._age()
-        return self._index_older()
-
     def _index_older(self) -> "_Index":
-        index = self._index = self._index or _Index()
         for frame in self._older.copy():
             if (ticket := self._older.pop(frame, None)) is not None:
-                index.add(frame, ticket)
-                self._index = index  # again, in case a finalizer's exit has just dropped it
+                self._add_to_index(frame, ticket)
         self._older.clear()
-        return index
+        return self._index or _Index()
+
+    def _add_to_index(self, frame: FrameType, ticket: Ticket) -> None:
+        index = self._index or _Index()
+        index.add(frame, ticket)
+        self._index = index  # only now, since a finalizer's exit drops an empty index
 
 
 class _Index:
@@ -98,9 +103,13 @@ class _Index:
     def add(self, frame: FrameType, ticket: Ticket) -> None:
         self.by_frame.setdefault(frame, []).append(ticket)
         self._open[ticket] = frame
-        if frame.f_code.co_code[frame.f_lasti] in _RETURNS:
+        if _has_returned(frame):
             self._loose[ticket] = None
             self._loose_by_owner.setdefault(ticket.owner, OrderedDict())[ticket] = None
+
+    def has_block_of(self, frame: FrameType) -> bool:
+        """Whether it holds a block of that frame, or a loose one of this task or thread."""
+        return frame in self.by_frame or self._owner() in self._loose_by_owner
 
     def take(self, frame: FrameType, exc: BaseException | None) -> Ticket | None:
         if frame in self.by_frame:
@@ -111,10 +120,7 @@ class _Index:
         if not self._open:
             return None
         doubt: int | None = None
-        owner = (
-            current_owner() if current_owner() in self._loose_by_owner else threading.get_ident()
-        )
-        if own := self._loose_by_owner.get(owner):
+        if own := self._loose_by_owner.get(owner := self._owner()):
             ticket, sure, doubt = next(reversed(own)), len(own) == 1, owner
         elif len(self._loose) == 1 and None not in self._doubted:
             ticket, sure = next(iter(self._loose)), True
@@ -137,6 +143,11 @@ class _Index:
                 else:
                     del self._open[ticket]  # only its own frame can find it now
 
+    def _owner(self) -> int:
+        """A plain `with` is its thread's, even inside a task."""
+        task = current_owner()
+        return task if task in self._loose_by_owner else threading.get_ident()
+
     def _on_the_stack(self, frame: FrameType | None) -> list[Ticket]:
         """Blocks entered by hand in a function that has since called the exit stack."""
         while frame is not None and frame not in self.by_frame:
@@ -157,6 +168,10 @@ class _Index:
         if not self._open:
             self._doubted.clear()
         return ticket
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] in _RETURNS
 
 
 def _is_collection(exc: BaseException | None) -> bool:
