@@ -273,9 +273,7 @@ def test_anything_async_is_refused_with_advice(fn, items):
         collect(fixed(1), fn, items)
 
 
-async def test_wrong_form_for_the_place_or_the_function_is_refused_with_advice():
-    with pytest.raises(RuntimeError, match="event loop"):
-        collect(fixed(1), str, [0])
+async def test_wrong_form_for_the_function_is_refused_with_advice():
     with pytest.raises(TypeError, match="plain `with`"):
         async with fixed(1).map(str, [0]) as results:
             await anext(results)

@@ -3,15 +3,15 @@
 import inspect
 import time
 from collections.abc import Iterable
-from typing import Generic, Self, TypeVar
+from typing import Any, Final, Generic, Self, TypeVar
 
 from .._runtime.loops import current_loop
 from .._runtime.runtime import Runtime
 from .options import Options
 from .progress import BatchStats
-from .run import END, Run
-from .tasks import TaskDriver
-from .threads import ThreadDriver
+from .run import END, IDLE, BatchRun
+from .tasks import TaskRunner
+from .threads import ThreadRunner
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -25,13 +25,19 @@ class Batch(Generic[T_co]):
 
     `Batch[T]` yields `T`. Only `map` makes one, from its `bulkhead`, that bulkhead's `runtime` and
     its own `options`.
+
+    Attributes:
+        IDLE: An iterable of items yields this when it has none for now, as a queue's consumer does
+            after a poll that timed out. The batch then hands over the results that are ready.
     """
+
+    IDLE: Final[Any] = IDLE
 
     def __init__(self, bulkhead: object, runtime: Runtime, options: Options) -> None:
         self._bulkhead = bulkhead  # so that its group does not forget it
-        self._run = Run(runtime, options)
-        self._tasks: TaskDriver | None = None
-        self._threads: ThreadDriver | None = None
+        self._run = BatchRun(runtime, options)
+        self._tasks: TaskRunner | None = None
+        self._threads: ThreadRunner | None = None
 
     def stop(self) -> None:
         """Start nothing more, retries included. Calls in flight end, and are still yielded.
@@ -50,12 +56,12 @@ class Batch(Generic[T_co]):
         self._check_unused()
         if (loop := current_loop()) is None:
             raise RuntimeError("`async with bulkhead.map(...)` needs asyncio or trio")
-        self._tasks = TaskDriver(self._run, loop)
+        self._tasks = TaskRunner(self._run, loop, self)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._tasks is not None:
-            await self._tasks.close()
+            await self._tasks.leave()
 
     def __aiter__(self) -> Self:
         return self
@@ -75,18 +81,13 @@ class Batch(Generic[T_co]):
             raise TypeError("fn is async, so use `async with bulkhead.map(...)`")
         if not isinstance(options.items, Iterable):
             raise TypeError("items is an async iterable, so use `async with bulkhead.map(...)`")
-        if current_loop() is not None:
-            raise RuntimeError(
-                "a plain `with bulkhead.map(...)` would block this thread's event loop: "
-                "use `async with`, or run it on another thread"
-            )
-        self._threads = ThreadDriver(self._run, iter(options.items))
+        self._threads = ThreadRunner(self._run, iter(options.items), self)
         self._threads.start()
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if self._threads is not None:
-            self._threads.close()
+            self._threads.leave(kind is GeneratorExit)
 
     def __iter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""`async with`: a feeder task starts a task for each item, while there is room."""
+"""`async with`: one task pulls the items, one starts a task for each, and one keeps time."""
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable
@@ -7,8 +7,11 @@ from typing import Any
 import anyio
 
 from .._runtime.loops import Event, EventLoop
-from .ledger import Job
-from .run import END, NOT_READY, Run
+from .closing import ExitGuard
+from .jobs import Job
+from .run import END, IDLE, IDLE_PAUSE, NOT_READY, BatchRun
+
+PULLS_PER_TURN = 100  # of the event loop, which a long look-ahead would otherwise hold up
 
 
 class Bell:
@@ -29,13 +32,17 @@ class Bell:
         await self._event.wait()
 
 
-class TaskDriver:
-    def __init__(self, run: Run, loop: EventLoop) -> None:
+class TaskRunner:
+    def __init__(self, run: BatchRun, loop: EventLoop, batch: object) -> None:
         self._run, self._loop, self._tasks = run, loop, loop.tasks("aiobulkhead batch")
-        self._changed, self._watcher = Bell(loop), Bell(loop)
-        self._pulling = self._closed = False
-        run.begin(self._changed.ring, self._wake_watcher)
+        self._exit_guard = ExitGuard(batch, run.request_close)
+        # The first is for the consumer and the feeder. Only the dispatcher waits on the second.
+        self._changed, self._may_dispatch, self._alarm = Bell(loop), Bell(loop), Bell(loop)
+        self._user_code_tasks: set[object] = set()  # those that may be inside `fn` or the items
+        self._pulling = self._cancelling = False
+        run.begin(self._on_change, self._wake_watcher)
         self._cancel_feeder = self._tasks.spawn(self._feed)
+        self._tasks.spawn(self._dispatch)
         self._tasks.spawn(self._watch)
 
     async def next(self) -> Any:
@@ -44,42 +51,66 @@ class TaskDriver:
             try:
                 result = self._run.take()
             except BaseException:
-                await self.close()
+                await self.leave()
                 raise
             if result is END:
-                await self.close()
+                await self.leave()
             if result is not NOT_READY:
                 return result
             await self._changed.wait()
 
-    async def close(self) -> None:
-        self._closed = True
+    async def leave(self) -> None:
+        """Close the batch, and wait for its tasks if that is safe. If not, the watcher does."""
+        task = self._loop.current_task()
+        if task is None or task in self._user_code_tasks or not self._exit_guard.may_wait():
+            self._run.request_close()
+        else:
+            await self._close()
+
+    async def _close(self) -> None:
+        self._cancelling = True
         self._run.close()
         await self._tasks.cancel_all()
 
+    def _on_change(self) -> None:
+        self._changed.ring()
+        if self._run.scheduler.has_queued_jobs:
+            self._may_dispatch.ring()
+
     def _wake_watcher(self) -> None:
-        self._loop.call_soon(self._watcher.ring)
+        self._loop.call_soon(self._alarm.ring)
+
+    # The watcher
 
     async def _watch(self) -> None:
-        while not self._closed:  # anyio can swallow a cancellation that comes with its timeout
-            if self._pulling and self._run.ledger.halted:
+        jobs = self._run.jobs
+        while not jobs.closed:  # anyio can swallow a cancellation that comes with its timeout
+            if self._pulling and jobs.halted:
                 self._pulling = False
                 self._cancel_feeder()  # or it would take one more item, only to drop it
             with anyio.move_on_after(self._run.watch()):
-                await self._watcher.wait()
+                await self._alarm.wait()
+            self._may_dispatch.ring()
+        if not self._cancelling:
+            self._loop.clean_up_soon(self._close)  # in a task that is not among those to cancel
+
+    # The feeder
 
     async def _feed(self) -> None:
         run, items = self._run, self._run.options.items
+        self._user_code_tasks.add(self._loop.current_task())
         try:
             if isinstance(items, AsyncIterable):
                 await self._feed_async(items)
             elif await self._room():
                 for item in items:
-                    self._start(item)
+                    await self._add(item)
                     if not await self._room():
                         break
+        except GeneratorExit:  # the loop is gone, and the collector is closing this coroutine
+            raise
         except BaseException as error:
-            interrupted = run.ledger.halted and not isinstance(error, Exception)
+            interrupted = run.jobs.halted and not isinstance(error, Exception)
             run.items_ended(None if interrupted else error)
             if not isinstance(error, Exception):
                 raise
@@ -97,50 +128,66 @@ class TaskDriver:
                     self._pulling = False
                 if item is END:
                     return
-                self._start(item)
+                await self._add(item)
         finally:
             if isinstance(items, AsyncGenerator):  # or the collector would, in a new task
                 await items.aclose()
 
     async def _room(self) -> bool:
         """Wait until another item may be pulled. False if none ever will."""
-        await self._tasks.keep_order()
-        while not self._run.ledger.halted:
+        while not self._run.jobs.halted:
             if self._run.has_room():
                 return True
             await self._changed.wait()
         return False
 
-    def _start(self, item: object) -> None:
-        if not self._run.ledger.halted:
-            job = self._run.add(item)
-            job.interrupt = self._tasks.spawn(self._work, job)
+    async def _add(self, item: object) -> None:
+        if item is IDLE:
+            await anyio.sleep(IDLE_PAUSE)
+        elif not self._run.jobs.halted:
+            self._run.add(item)
+            self._may_dispatch.ring()
+            if self._run.jobs.pulled % PULLS_PER_TURN == 0:
+                await self._loop.checkpoint()
+
+    # The dispatcher, and the tasks that it starts
+
+    async def _dispatch(self) -> None:
+        while True:
+            while (job := self._run.next_job()) is not None:
+                job.interrupt = self._tasks.spawn(self._work, job)
+                await self._tasks.keep_order()
+            self._changed.ring()  # jobs that were set aside have left room for more
+            await self._may_dispatch.wait()
 
     async def _work(self, job: Job) -> None:
+        self._user_code_tasks.add(task := self._loop.current_task())
         try:
             while (pause := await self._attempt(job)) is not None:
                 await anyio.sleep(pause)
         except BaseException as error:
-            self._run.failed(job, error)
+            if self._loop.current_task() is task:  # or the collector is closing this coroutine
+                self._run.failed(job, error)
             if not isinstance(error, Exception):
                 raise
+        finally:
+            self._user_code_tasks.remove(task)
 
     async def _attempt(self, job: Job) -> float | None:
         run = self._run
-        ticket = run.ticket(job)
-        if not run.runtime.try_acquire(ticket):
-            await run.runtime.wait(ticket)
-        if not run.admitted(job, ticket):
+        call = run.new_call(job)
+        await call.admit()
+        if not run.admitted(job, call):
             return None
         try:
-            call = run.options.fn(job.item)
-            if not inspect.isawaitable(call):
+            awaitable = run.options.fn(job.item)
+            if not inspect.isawaitable(awaitable):
                 raise TypeError("fn is not async: use a plain `with` to call it on threads")
-            result = await call
+            result = await awaitable
         except Exception as error:
-            return run.raised(job, ticket, error)
+            return run.raised(job, call, error)
         except BaseException as error:
-            run.runtime.release(ticket, error)
+            call.end(error)
             raise
-        run.succeeded(job, ticket, result)
+        run.succeeded(job, call, result)
         return None

@@ -107,7 +107,7 @@ class Call:
         self._ticket.first_chunk(time.monotonic())
 
     def charge(self, cost: Cost) -> None:
-        self._runtime.limiter.charge(self._ticket, cost)
+        self._runtime.charge(self._ticket, cost)
 
     # Its end. Each is safe on any thread and in a finalizer, and twice is the same as once.
 
