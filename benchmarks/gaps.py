@@ -5,6 +5,7 @@ has ended. Calls take about 0.2 s, and time out after 6 s. The workers either st
 backlog, or meet it after a minute of light traffic. The first 40 s of it are not scored, and the
 next 240 s are; a twentieth of each where nothing slows the retries of 429s, which are then very
 many. Then one worker meets a dependency that fails for a minute, in each of three ways.
+Last, one worker makes 3,000 calls to a dependency that has room for all of them.
 """
 
 import asyncio
@@ -55,6 +56,13 @@ FAULTS = {
     "answers 429": (Throttled, SECONDS / 20),
     "hangs": (TimeoutError, TIMEOUT * SECONDS),
 }
+# For the nth call, a factor on its length; and the share of calls that get a 429 whatever the load.
+HEALTHY = {
+    "is steady": (lambda n: 1, 0),
+    "refuses 5% at random": (lambda n: 1, 0.05),
+    "becomes four times slower for good": (lambda n: 4 if n > 1000 else 1, 0),
+    "gets 50 light and 50 heavy calls in turn": (lambda n: 4 if n // 50 % 2 else 1, 0),
+}
 
 
 async def share(server: type[Server], light_first: bool, limiter, seed: int) -> Result:
@@ -99,11 +107,32 @@ def outage_cell(error: type[Exception], takes: float, limiter) -> str:
     return f"{probes:,.0f}, {late:.1f} s"
 
 
+async def gap_share(length, refused: float, limiter, seed: int) -> float:
+    """The part of the time that went on gaps."""
+    random.seed(seed)
+    guard, rng, began, working = limiter(), random.Random(seed), time.monotonic(), 0.0
+    for n in range(3000):
+        seconds = SECONDS * length(n) * rng.lognormvariate(0, 0.3)
+        working += seconds
+        with suppress(Throttled):
+            async with guard:
+                await asyncio.sleep(seconds)
+                if rng.random() < refused:
+                    raise Throttled
+    return abs(1 - working / (time.monotonic() - began))
+
+
+def healthy_cell(length, refused: float, limiter) -> str:
+    runs = [virtual_time.run(gap_share(length, refused, limiter, seed)) for seed in SEEDS]
+    return f"{mean(runs):.1%}"
+
+
 def main() -> None:
     logging.disable(logging.WARNING)
     for name, heading, cell, cases in [
         ("gaps", "the server", sharing_cell, CASES),
         ("gaps-outage", "for a minute, the dependency", outage_cell, FAULTS),
+        ("gaps-healthy", "the dependency", healthy_cell, HEALTHY),
     ]:
         rows = [
             (case, *(cell(*settings, limiter) for limiter in LIMITERS.values()))

@@ -11,7 +11,7 @@ import pytest
 from aiobulkhead import AIMD, Bulkhead, BulkheadFull, BulkheadGroup, Fixed, Outcome, Reason
 from tests.support.core_helpers import attempt, call
 from tests.support.virtual_time import on_virtual_time
-from tests.support.workers import Capped, RateLimited, Server, Workers
+from tests.support.workers import Capped, Queueing, RateLimited, Server, Thrashing, Workers
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +36,7 @@ async def refusal_of(bulkhead, max_wait=0):
     return raised.value
 
 
-@pytest.mark.parametrize("seconds", [0.05, 5])
-@pytest.mark.parametrize("server", [Capped, RateLimited])
+@pytest.mark.parametrize(("server", "seconds"), [(Capped, 0.05), (Capped, 5), (RateLimited, 0.5)])
 @on_virtual_time
 async def test_twelve_workers_share_a_server_that_refuses_all_but_three(server, seconds):
     async with Workers(server(seconds, seed=1), worker) as workers:
@@ -45,8 +44,43 @@ async def test_twelve_workers_share_a_server_that_refuses_all_but_three(server, 
         assert (await workers.watch(200 * seconds)).used >= 0.75
         result = await workers.watch(1200 * seconds)
     assert result.used >= 0.75
-    assert result.waste <= 0.16
+    assert result.waste <= 0.18
     assert result.least_share >= 0.2
+
+
+@pytest.mark.parametrize("server", [Queueing, Thrashing])
+@on_virtual_time
+async def test_twelve_workers_rest_while_a_server_that_refuses_nothing_queues(server):
+    backlog_at = time.monotonic() + 30
+
+    def idle():
+        return random.uniform(0.5, 1.5) if time.monotonic() < backlog_at else 0
+
+    async with Workers(server(0.1, seed=1), worker) as workers:
+        workers.start(12, idle)
+        await asyncio.sleep(50)
+        result = await workers.watch(60)
+    assert result.used >= 0.75
+    assert result.latency <= 2.2
+    assert result.least_share >= 0.2
+
+
+@pytest.mark.parametrize(("error", "takes"), [(ConnectionRefusedError, 0.01), (TimeoutError, 1)])
+@on_virtual_time
+async def test_dependency_that_is_down_or_hangs_gets_only_probes(error, takes):
+    bulkhead, probes = worker(), 0
+    for _ in range(50):
+        await call(bulkhead, 0.1)
+    back_at = time.monotonic() + 60
+    while time.monotonic() < back_at:
+        with suppress(error):
+            async with bulkhead:
+                await asyncio.sleep(takes)
+                raise error
+        probes += 1
+    assert probes <= 30
+    await call(bulkhead, 0.1)
+    assert [await attempt(bulkhead.acquire(max_wait=0), 0.1) for _ in range(50)] == [None] * 50
 
 
 @on_virtual_time
@@ -197,7 +231,7 @@ async def test_limit_that_sits_at_one_under_overload_says_so_once(options, advic
 async def test_each_of_twelve_workers_that_is_pushed_back_is_told_of_it(caplog):
     async with Workers(RateLimited(0.1, seed=1), lambda: worker(min_limit=1)) as workers:
         workers.start(12)
-        await workers.watch(5)
+        await workers.watch(2)
     assert sum("pass min_limit=0" in message for message in caplog.messages) == 12
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from aiobulkhead._policies.pacing import (
     LONGEST_BACKOFF,
-    LONGEST_REST,
+    LONGEST_PAUSE,
     LONGEST_TURN,
     OUTAGE,
     STALL,
@@ -147,11 +147,11 @@ def turns(monkeypatch):
     """Without jitter, and knowing that a call takes 1 s."""
     monkeypatch.setattr("random.uniform", lambda low, high: (low + high) / 2)
     turns = Turns()
-    turns.succeeded(-1, 0, queued=0)
+    turns.succeeded(-1, 0)
     return turns
 
 
-def play(turns, calls, queued=0.0):
+def play(turns, calls):
     """As `waits_of`: "." succeeds in 1 s, "x" is refused, "t" times out and "u" is unreachable."""
     now, waits = 0.0, []
     for call in calls:
@@ -159,7 +159,7 @@ def play(turns, calls, queued=0.0):
         turns.sent(sent := now + waits[-1])
         now = sent + {".": 1, "t": 4}.get(call, 0)
         if call == ".":
-            turns.succeeded(sent, now, queued)
+            turns.succeeded(sent, now)
         else:
             turns.failed(sent, now, overload=call != "u")
     return waits
@@ -184,7 +184,7 @@ def test_turns(turns, calls, waits):
 
 @pytest.mark.parametrize("call", "xtu")
 def test_gap_between_probes_has_a_bound(turns, call):
-    assert max(play(turns, call * 100)) == pytest.approx(LONGEST_REST)
+    assert max(play(turns, call * 100)) == pytest.approx(LONGEST_PAUSE)
 
 
 def test_client_that_is_refused_again_takes_turns(turns):
@@ -200,8 +200,3 @@ def test_turns_shrink_to_one_call_where_a_second_is_always_refused(turns):
 def test_turns_end_once_nothing_is_refused(turns):
     assert not any(play(turns, "xxxx.x" + "." * 500)[-100:])
     assert not turns.holding
-
-
-@pytest.mark.parametrize(("queued", "rest"), [(0, 0), (-0.2, 0), (0.5, 2), (100, LONGEST_REST)])
-def test_rest_after_each_call_follows_the_time_spent_queueing(turns, queued, rest):
-    assert play(turns, "." * 80, queued)[-1] == pytest.approx(rest, abs=0.01)

@@ -1,62 +1,75 @@
-"""`min_limit=0`: gaps between calls, while the policy finds one call at a time too many."""
+"""`min_limit=0`: gaps between calls, while one call at a time is too many."""
+
+import math
 
 from .._policies.pacing import Turns
+from .._policies.rests import Rests
 from .._types import Outcome, Reason
 from .constraint import Constraint, Slots
 from .ticket import Ticket
 
-# Calls after the policy last wanted fewer, for which gaps go on. The policy raises its limit as
-# soon as a few calls succeed, so fewer would forget the gaps that made them succeed. More is slow
-# to stop once the policy has found that load is not the cause of the errors.
+# Calls after the policy last wanted fewer, for which errors open gaps. The policy raises its limit
+# as soon as a few calls succeed, so fewer would forget the gaps that made them succeed. More is
+# slow to stop once the policy has found that load is not the cause of the errors.
 GRACE = 300
-SLOW = 1.2  # latency beyond this many times the baseline is queueing; less takes noise for it
+# Overloads in a row, of calls that ran alone, that open a gap whatever the policy says. A policy
+# learns by lowering its limit, which tells it nothing then. Fewer opens gaps for stray errors.
+OVERLOADS = 3
 
 
 class Gaps(Constraint):
-    """The policy says whether there may be gaps, and how calls end says how long they are."""
+    """`Turns` set the gaps while calls fail, and `Rests` while calls that run alone queue."""
 
     reason = Reason.PAUSED
 
     def __init__(self) -> None:
-        self._turns = Turns()
+        self._turns, self._rests = Turns(), Rests()
         self._wanted = False  # the policy wants fewer calls than one at a time
-        self._baseline: float | None = None
         self._grace = 0
+        self._overloads = 0
+        self._rest_until = -math.inf
 
     @property
     def holding(self) -> bool:
-        return self._turns.holding
+        return self._turns.holding or self._rests.resting
 
-    def steer(self, wanted: bool, baseline: float | None) -> None:
-        """Take the policy's word after a tick. `baseline` is the unloaded latency."""
-        self._wanted, self._baseline = wanted, baseline
-        if wanted:
+    def steer(self, wants_fewer: bool) -> None:
+        """Take the policy's word after a tick."""
+        self._wanted = wants_fewer
+        if wants_fewer:
             self._grace = GRACE
 
     def record(self, ticket: Ticket, latency: float, held: float, outcome: Outcome) -> None:
-        turns, sent, now = self._turns, ticket.began, ticket.began + held
-        overload = outcome is Outcome.OVERLOAD
-        if outcome is Outcome.SUCCESS:
-            baseline = self._baseline if self._wanted else None
-            turns.succeeded(sent, now, latency - SLOW * baseline if baseline else 0.0)
-        elif self._wanted or (self._grace and (overload or ticket.unreachable)):
-            turns.failed(sent, now, overload=overload and not ticket.unreachable)
-        elif turns.holding:  # an error of the call's own, from a server that answers
-            turns.succeeded(sent, now, 0.0)
+        sent, now, alone = ticket.began, ticket.began + held, ticket.concurrency == 1
+        self._overloads = self._overloads + 1 if alone and outcome is Outcome.OVERLOAD else 0
         self._grace = max(0, self._grace - 1)
-        had_company = outcome is Outcome.SUCCESS and ticket.concurrency > 1
-        if not self._wanted and (had_company or not self._grace):
-            self.close()
+        wanted = self._wanted or self._overloads >= OVERLOADS
+        if outcome is Outcome.SUCCESS:
+            self._turns.succeeded(sent, now)
+            if alone:
+                self._rest_until = now + self._rests.after(latency, max(0, sent - self._rest_until))
+            elif not self._wanted:  # there was room for two
+                self.close()
+        elif wanted or (self._grace and (outcome is Outcome.OVERLOAD or ticket.unreachable)):
+            overload = outcome is Outcome.OVERLOAD and not ticket.unreachable
+            self._turns.failed(sent, now, overload)
+        elif self._turns.holding:  # an error of the call's own, from a server that answers
+            self._turns.succeeded(sent, now)
+        if not (wanted or self._grace):
+            self._turns.reset()
 
     def close(self) -> None:
-        self._wanted, self._grace = False, 0
+        """Leave no more gaps until calls fail or queue again."""
+        self._wanted, self._grace, self._overloads = False, 0, 0
         self._turns.reset()
+        self._rests.stop()
+        self._rest_until = -math.inf
 
     def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
-        return self._turns.wait(now)
+        return self._wait(now)
 
     def least_wait(self, ticket: Ticket, now: float) -> float:
-        return self._turns.wait(now)
+        return self._wait(now)
 
     def admitted(self, ticket: Ticket, now: float) -> None:
         self._turns.sent(now)
@@ -65,4 +78,8 @@ class Gaps(Constraint):
         self.close()  # the gaps of a dry run had no effect, and so grew for nothing
 
     def pending(self, now: float) -> bool:
-        return self._turns.wait(now) > 0
+        return self._wait(now) > 0
+
+    def _wait(self, now: float) -> float:
+        rest = self._rest_until - now if self._rests.resting else 0.0
+        return max(rest, self._turns.wait(now))

@@ -203,7 +203,7 @@ class Governor:
         else:
             wants_fewer = decision is not None and decision.limit < 1
         if self._gaps is not None:
-            self._gaps.steer(wants_fewer, self.baseline)
+            self._gaps.steer(wants_fewer)
         elif peak > 1:
             self._alone_since = self.window.recorded
         elif wants_fewer and self.window.recorded - self._alone_since >= STUCK_CALLS:

@@ -4,6 +4,7 @@
 succeed. That is all that an outage needs. Against a server whose refusals keep coming back it would
 keep forgetting, so two classes add a memory to it. `Pacer` learns the rate that a server allows
 one client. `Turns` shares a server's few slots among many clients. None of them reads a clock.
+For a server that queues calls and refuses none, see `rests`.
 """
 
 import math
@@ -152,7 +153,7 @@ class Pacer:
 
 # The bound on a gap between turns: these seconds, or this many calls' times if that is longer.
 # More leaves a recovered server unused for longer; less is refused more in a large fleet.
-LONGEST_REST, LONGEST_REST_IN_CALLS = 30.0, 30
+LONGEST_PAUSE, LONGEST_PAUSE_IN_CALLS = 30.0, 30
 # A failure adds about this many calls' times to the gap, and these seconds at least. More idles the
 # server; less is refused more. It varies by half, or clients that failed together stay in step.
 STEP_IN_CALLS, SHORTEST_STEP = 1.5, 0.05
@@ -167,9 +168,7 @@ LONGEST_TURN = 20  # calls; longer is less fair, and shorter leaves slots idle b
 # A turn that is cut short moves the next one's length this part of the way to its own, and each
 # success adds these calls. They shorten turns to one call at a server that allows no bursts.
 TURN_CUT, TURN_GROWTH = 0.3, 0.05
-CALL_MEMORY = 8  # successes over which a call's time, and its time in a queue, are averaged
-# The rest after a call, in times that calls spend queueing. More idles the server; less queues.
-REST_PER_QUEUEING = 4
+CALL_MEMORY = 8  # successes over which a call's time is averaged
 
 
 class Turns:
@@ -179,31 +178,26 @@ class Turns:
     is short of slots instead. Even gaps would leave half of those idle, since each call would have
     to find one anew, and no gaps would let the first clients keep them for good. So a client that
     gets in keeps its slot for a *turn* of several calls, and then stays away for a gap.
-
-    A server that queues refuses nothing. There each call is followed by a rest, in proportion to
-    the time that calls spend queueing, which gives every client the same share.
     """
 
     def __init__(self) -> None:
-        self._backoff = Backoff(SHORTEST_STEP, LONGEST_REST)
+        self._backoff = Backoff(SHORTEST_STEP, LONGEST_PAUSE)
         self._between_turns = False
         self._outage = False
         self._failures = 0  # in a row
         self._turn = math.inf  # calls in a turn; no bound until one has been cut short
         self._served = 0  # calls in this turn
         self._won = 0  # turns in a row without a refusal
-        self._call_time = self._queueing = 0.0
-        self._rest_until = -math.inf
+        self._call_time = 0.0
 
     @property
     def holding(self) -> bool:
         """Whether it leaves gaps at present."""
-        return self._between_turns or self._turn < math.inf or self._queueing > 0
+        return self._between_turns or self._turn < math.inf
 
     def wait(self, now: float) -> float:
         """Seconds until the next call may go."""
-        gap = self._backoff.wait(now) if self._between_turns else 0.0
-        return max(gap, self._rest_until - now)
+        return self._backoff.wait(now) if self._between_turns else 0.0
 
     def sent(self, now: float) -> None:
         self._backoff.sent(now)
@@ -221,18 +215,13 @@ class Turns:
             backoff.sent(now)
         else:
             backoff.growth = OUTAGE_GROWTH if self._outage else 1
-            backoff.longest = max(LONGEST_REST, LONGEST_REST_IN_CALLS * self._call_time)
+            backoff.longest = max(LONGEST_PAUSE, LONGEST_PAUSE_IN_CALLS * self._call_time)
             step = max(SHORTEST_STEP, STEP_IN_CALLS * self._call_time) + now - sent
             backoff.failed(sent, now, at_least=backoff.gap + step * random.uniform(0.5, 1.5))
         self._between_turns, self._won = True, 0
 
-    def succeeded(self, sent: float, now: float, queued: float) -> None:
-        """`queued` is the time by which the call was slower than usual through load, if any."""
+    def succeeded(self, sent: float, now: float) -> None:
         self._call_time += (now - sent - self._call_time) / (CALL_MEMORY if self._call_time else 1)
-        self._queueing += (queued - self._queueing) / CALL_MEMORY
-        if not queued and self._queueing < SHRINK * self._call_time:
-            self._queueing = 0.0
-        self._rest_until = now + min(self._backoff.longest, REST_PER_QUEUEING * self._queueing)
         self._failures = 0
         if self._outage:
             self._backoff.succeeded()
@@ -242,9 +231,10 @@ class Turns:
             self._take_turn(now)
 
     def reset(self) -> None:
-        """Leave no more gaps until calls fail or queue again."""
-        self._end_turns()
-        self._queueing, self._rest_until = 0.0, -math.inf
+        """Close the gap at once."""
+        self._backoff.reset()
+        self._between_turns, self._outage, self._turn = False, False, math.inf
+        self._failures = 0
 
     def _take_turn(self, now: float) -> None:
         backoff = self._backoff
@@ -258,8 +248,4 @@ class Turns:
             self._turn += TURN_GROWTH
         self._between_turns = self._served + 1 > self._turn
         if backoff.gap < self._call_time / 4:
-            self._end_turns()
-
-    def _end_turns(self) -> None:
-        self._backoff.reset()
-        self._between_turns, self._outage, self._turn = False, False, math.inf
+            self.reset()
