@@ -80,6 +80,16 @@ def test_generator_collected_on_one_of_the_batchs_threads_closes_it(keep):
     assert (bulkhead.in_flight, bulkhead.waiting) == (0, 0)
 
 
+def test_generator_collected_on_a_thread_that_the_other_workers_wait_for_closes_it():
+    gate = Gate(gc.collect)  # in `cost`, which a worker calls while it holds the turnstile
+    generator = results_of(fixed(2).map(str, itertools.count(), cost=gate))
+    next(generator)
+    drop_in_a_cycle(generator)
+    del generator
+    gate.opened.set()
+    wait_until(lambda: not batch_threads())
+
+
 @pytest.mark.parametrize(
     ("keep", "where"), [(None, "here"), (None, "engine"), ([], "engine"), ([], "another thread")]
 )
