@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from sys import _getframe
 from types import EllipsisType, TracebackType
-from typing import ParamSpec, TypedDict, TypeVar
+from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar
+from weakref import ref
 
 from . import _checks, _shared
 from ._batch import Maps
-from ._decorator import decorate
+from ._copies import Assignment, Assignments, OnePerProcess, Recipe, later_ones, receive
+from ._decorator import decorate, keep_picklable
 from ._engine.governor import check_bounds
 from ._engine.quota import Quota, checked_quotas
 from ._engine.quota_constraint import local_quotas, set_quotas
@@ -26,7 +29,7 @@ from ._runtime.entry import CallPermit, Entry
 from ._runtime.loops import reclaim
 from ._runtime.runtime import Runtime, new_runtime
 from ._types import Adjustment, Priority, Stats
-from ._warnings import FixedSettings
+from ._warnings import FixedSettings, warn_of_copied_quota
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,11 +58,21 @@ class BulkheadOptions(TypedDict, total=False):
 LIVE_SETTINGS = "enforce", "max_wait", "min_limit", "max_limit", "quotas"
 
 
-class Bulkhead(Maps, FixedSettings):
+class Maker(Protocol):
+    """The group that made a member, and the options that it was given for that member."""
+
+    options: dict[str, Any]
+
+    def reduce(self, member: Bulkhead) -> tuple[Any, ...]:
+        """How to pickle the member."""
+
+
+class Bulkhead(Maps, FixedSettings, OnePerProcess):
     """Limits concurrent calls to one dependency, and finds the limit from latency and errors.
 
     Enter it with `async with` or `with`, or decorate a function with it. Any number of threads
-    and event loops may share one.
+    and event loops may share one. It pickles as its settings, for worker processes, and all its
+    copies in one process are the same object.
 
     Args:
         name: Names it in errors, the log and the metrics.
@@ -104,6 +117,9 @@ class Bulkhead(Maps, FixedSettings):
         if not isinstance(name, str):
             raise TypeError(f"name must be a str, not {name!r}")
         _shared.check(shared)
+        self._assigned: Assignments = {}  # since it was made
+        self._maker: Maker | None = None
+        self._is_shared = shared is not None
         self.max_wait = max_wait
         self._runtime = runtime = new_runtime(
             name,
@@ -138,11 +154,30 @@ class Bulkhead(Maps, FixedSettings):
         )
         if not (_checks.flag("enforce", enforce) and _environment_enforces()):
             self.enforce = False
+        self._assigned.clear()
         if shared is not None:
             _shared.attach(shared, runtime, None)
 
     def __repr__(self) -> str:
         return f"<Bulkhead {self.name!r}: {self.in_flight} of {self.limit}, {self.waiting} waiting>"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in LIVE_SETTINGS:
+            self._assigned[name] = Assignment.after(self._assigned.get(name), getattr(self, name))
+
+    # Other processes.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._maker is not None:
+            return self._maker.reduce(self)
+        return _receive_bulkhead, (self._recipe(), self._assigned.copy())
+
+    def _become_copy(self) -> None:
+        super()._become_copy()
+        # Not at once, since most forked children never call it. The first call brings a tick.
+        if "_options" in vars(self) and not self._is_shared:  # another thread may be making it
+            self._limiter.on_tick.append(partial(_warn_once_called, ref(self._runtime)))
 
     # The ways in.
 
@@ -199,7 +234,8 @@ class Bulkhead(Maps, FixedSettings):
 
         A generator takes its slot when it is first advanced, and holds it until it ends.
         """
-        return decorate(function, lambda: Call(self, self._runtime, Ticket(self._max_wait)))
+        limited = decorate(function, lambda: Call(self, self._runtime, Ticket(self._max_wait)))
+        return keep_picklable(limited, self, function)
 
     # Readings.
 
@@ -306,6 +342,57 @@ def runtime_of(bulkhead: Bulkhead) -> Runtime:
 def options_of(bulkhead: Bulkhead) -> BulkheadOptions:
     """The arguments that it was made with. The live settings may have been assigned since."""
     return bulkhead._options  # noqa: SLF001
+
+
+def assignments_of(bulkhead: Bulkhead) -> Assignments:
+    """The live settings that have been assigned since it was made."""
+    return bulkhead._assigned  # noqa: SLF001
+
+
+def maker_of(bulkhead: Bulkhead) -> Maker | None:
+    return bulkhead._maker  # noqa: SLF001
+
+
+def adopt(member: Bulkhead, maker: Maker, shared: _shared.Shared | None) -> None:
+    """A group has made it. `shared` is the group's, of which it gets limits under its own name."""
+    member._maker = maker  # noqa: SLF001
+    if shared is not None:
+        member._is_shared = True  # noqa: SLF001
+        _shared.attach(shared, runtime_of(member), member.name)
+
+
+def assign(bulkhead: Bulkhead, setting: str, assignment: Assignment) -> None:
+    """Repeat an assignment made elsewhere. A bound takes the other with it if they would cross."""
+    value = assignment.value
+    if setting == "min_limit" and value > bulkhead.max_limit:
+        assign(bulkhead, "max_limit", assignment)
+    if setting == "max_limit" and value < bulkhead.min_limit:
+        assign(bulkhead, "min_limit", assignment)
+    setattr(bulkhead, setting, value)
+    assignments_of(bulkhead)[setting] = assignment
+
+
+def catch_up(bulkhead: Bulkhead, assigned: Assignments) -> Bulkhead:
+    """It has been unpickled, with the assignments that its sender had seen."""
+    for setting, assignment in later_ones(assigned, assignments_of(bulkhead)):
+        assign(bulkhead, setting, assignment)
+    if bulkhead._is_copy and not bulkhead._is_shared:  # noqa: SLF001
+        _warn_of_copied_quota(runtime_of(bulkhead))
+    return bulkhead
+
+
+def _receive_bulkhead(recipe: Recipe[Bulkhead], assigned: Assignments) -> Bulkhead:
+    return catch_up(receive(recipe), assigned)
+
+
+def _warn_once_called(alive: ref[Runtime]) -> None:
+    if (runtime := alive()) is not None and runtime.limiter.slots.admitted:
+        _warn_of_copied_quota(runtime)
+
+
+def _warn_of_copied_quota(runtime: Runtime) -> None:
+    quotas = [constraint.quota for constraint in local_quotas(runtime.limiter.slots)]
+    warn_of_copied_quota(runtime.warnings, f"bulkhead {runtime.limiter.name!r}", quotas)
 
 
 def _environment_enforces() -> bool:

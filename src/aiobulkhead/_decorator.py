@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import AsyncGenerator, Callable, Generator
+from types import FunctionType, MethodType
 from typing import Any
 
 from ._runtime.call import Call
@@ -94,3 +96,65 @@ def _async_generator(function: Function, enter: Enter) -> Function:
                     step = generator.asend(sent)
 
     return limited
+
+
+def keep_picklable(
+    limited: Function, bulkhead: Callable[[Function], Function], function: Function
+) -> Function:
+    """`limited`, which is `function` decorated by `bulkhead`, in a form that pickle can send.
+
+    pickle sends a function as its name. After `@bulkhead` the name leads to the wrapper, so all is
+    well. After `bulkhead(ask)` it still leads to `ask`, and a `functools.partial` has no name.
+    """
+    if type(function) is FunctionType and not _is_found_by_name(function):
+        return limited
+    return _PicklableFunction(limited, bulkhead, function)
+
+
+class _PicklableFunction:
+    """Passes for the wrapper function in every way, but pickles as `bulkhead(function)`."""
+
+    __slots__ = ("__dict__", "__weakref__", "_bulkhead", "_function", "_limited")
+
+    def __init__(
+        self, limited: Function, bulkhead: Callable[[Function], Function], function: Function
+    ) -> None:
+        self._limited, self._bulkhead, self._function = limited, bulkhead, function
+        functools.update_wrapper(self, limited)
+        self.__wrapped__ = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._limited(*args, **kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if _is_found_by_name(self):  # as after `ask = bulkhead(ask)`
+            return str(self.__qualname__)
+        return self._bulkhead, (self._function,)
+
+    # The rest is what makes it a function to `inspect`, on which frameworks such as Starlette rely.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._limited, name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return repr(self._limited)
+
+    def __copy__(self) -> Function:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Function:
+        return self
+
+
+def _is_found_by_name(function: Any) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function

@@ -3,14 +3,35 @@
 import math
 from collections import Counter
 from collections.abc import Collection, ItemsView, Iterator, Mapping, ValuesView
-from typing import Any, Self, Unpack
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, Unpack
 
 from . import _checks, _shared
-from ._bulkhead import LIVE_SETTINGS, Bulkhead, BulkheadOptions, options_of, runtime_of
+from ._bulkhead import (
+    LIVE_SETTINGS,
+    Bulkhead,
+    BulkheadOptions,
+    adopt,
+    assign,
+    assignments_of,
+    catch_up,
+    maker_of,
+    options_of,
+    runtime_of,
+)
+from ._copies import (
+    Assignment,
+    Assignments,
+    OnePerProcess,
+    Recipe,
+    later_ones,
+    mark_as_copy,
+    receive,
+)
 from ._engine.quota import Quota, checked_quotas
 from ._members import Members
 from ._policies.auto import Auto
-from ._warnings import FixedSettings
+from ._warnings import FixedSettings, warn_of_copied_quota
 
 
 class GroupOptions(BulkheadOptions, total=False):
@@ -19,12 +40,25 @@ class GroupOptions(BulkheadOptions, total=False):
     max_size: int
 
 
-class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings):
+class _MemberSettings(NamedTuple):
+    """What is pickled of a member."""
+
+    name: str
+    options: dict[str, Any]  # given to `group.bulkhead`
+    assigned: Assignments
+
+    @classmethod
+    def of(cls, member: Bulkhead) -> Self:
+        maker = maker_of(member)
+        return cls(member.name, maker.options if maker else {}, assignments_of(member).copy())
+
+
+class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings, OnePerProcess):
     """Creates bulkheads on demand, and is a read-only mapping of them by name.
 
     `async with group` runs the task that ticks its members while their calls hang. Assigning
     `enforce`, `max_wait`, `min_limit`, `max_limit` or `quotas` sets it on all members, present
-    and future.
+    and future. It pickles as its settings and those of its members, as a bulkhead does.
 
     Args:
         max_size: The most members of its own making. Beyond it, idle ones are forgotten.
@@ -38,7 +72,7 @@ class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings):
     def __init__(self, *, max_size: int = 10_000, **defaults: Unpack[BulkheadOptions]) -> None:
         _checks.known_options("BulkheadGroup", defaults, BulkheadOptions.__annotations__)
         self._members = Members(_checks.whole("max_size", max_size), dict(defaults))
-        self._assigned: dict[str, Any] = {}  # live settings, which overrule a member's own
+        self._assigned: Assignments = {}  # live settings, which overrule a member's own
         _shared.check(defaults.get("shared"))
         # Holds the group's settings, and refuses bad ones now rather than at first use.
         defaults["shared"] = None
@@ -77,8 +111,8 @@ class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings):
         with self._members.lock:
             if self.get(bulkhead.name, bulkhead) is not bulkhead:
                 raise ValueError(f"the group already has another bulkhead named {bulkhead.name!r}")
-            for setting, value in self._assigned.items():
-                _impose(bulkhead, setting, value)
+            for setting, assignment in self._assigned.items():
+                _impose(bulkhead, setting, assignment)
             self._members.add(bulkhead, for_good=True)
         return bulkhead
 
@@ -161,39 +195,111 @@ class BulkheadGroup(Mapping[str, Bulkhead], FixedSettings):
 
     def _assign(self, setting: str, value: object) -> None:
         with self._members.lock:
-            setattr(self._template, setting, value)
-            self._assigned[setting] = self._members.defaults[setting] = value
+            setattr(self._template, setting, value)  # which checks it, and notes when
+        self._spread(setting, assignments_of(self._template)[setting])
+
+    def _spread(self, setting: str, assignment: Assignment) -> None:
+        with self._members.lock:
+            self._assigned[setting], self._members.defaults[setting] = assignment, assignment.value
             members = self.values()
         for member in members:
             _impose(member, setting, self._assigned[setting])
 
     def _create(self, name: str, options: dict[str, Any]) -> Bulkhead:
         settings = self._members.defaults | options
+        settings |= self._member_defaults(settings)
         shared = None if "shared" in options else settings.pop("shared", None)
         if self._assigned.keys() & {"min_limit", "max_limit"}:
             settings |= self._bounds_for(settings)
         bulkhead = Bulkhead(name, **settings)
         runtime_of(bulkhead).warnings = self._members.warnings
-        for setting, value in self._assigned.items():
-            _impose(bulkhead, setting, value)
-        if shared is not None:
-            _shared.attach(shared, runtime_of(bulkhead), name)
+        for setting, assignment in self._assigned.items():
+            _impose(bulkhead, setting, assignment)
+        has_own = options != self._member_defaults(self._members.defaults)
+        adopt(bulkhead, _MadeBy(self, options if has_own else {}), shared)
+        if self._is_copy:
+            mark_as_copy(bulkhead)
         self._members.add(bulkhead, for_good=False)
         return bulkhead
+
+    def _member_defaults(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """For a subclass: more settings for a new member, given those that it has."""
+        return {}
 
     def _bounds_for(self, settings: dict[str, Any]) -> dict[str, int]:
         """A new member's bounds and first limit, given that the group has been assigned a bound."""
         low = _checks.whole("min_limit", settings.get("min_limit", self.min_limit), minimum=0)
         high = _checks.whole("max_limit", settings.get("max_limit", self.max_limit))
         if "min_limit" in self._assigned:
-            low = max(1, self._assigned["min_limit"])  # 0 is imposed later, if its policy allows
+            low = max(1, self._assigned["min_limit"].value)  # 0 is imposed later, if it can be
         else:
             low = min(low, self.max_limit)
-        high = self._assigned.get("max_limit", max(high, low))
+        high = self.max_limit if "max_limit" in self._assigned else max(high, low)
         bounds = {"min_limit": low, "max_limit": high}
         if (initial := settings.get("initial_limit")) is not None:
             bounds["initial_limit"] = max(low, min(high, _checks.whole("initial_limit", initial)))
         return bounds
+
+    # Other processes.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A member that has only the group's settings is left for the copy to make on demand."""
+        assigned, added = self._assigned.copy(), self._members.added()
+        members = [_MemberSettings.of(member) for member in self.values()]
+        special = [member for member in members if member.options or member.assigned != assigned]
+        return _receive_group, (self._recipe(), assigned, added, special)
+
+    def _reduce_member(self, member: Bulkhead) -> tuple[Any, ...]:
+        return _receive_member, (self._recipe(), self._assigned.copy(), _MemberSettings.of(member))
+
+    def _catch_up(self, assigned: Assignments, added: Collection[Bulkhead]) -> None:
+        for setting, assignment in later_ones(assigned, self._assigned):
+            assign(self._template, setting, assignment)
+            self._spread(setting, assignment)
+        for bulkhead in added:
+            if (own := self.get(bulkhead.name)) is None:
+                self.add(bulkhead)
+            elif own is not bulkhead:
+                message = (
+                    "bulkhead %r: this process keeps the member that it had before group.add()"
+                )
+                self._members.warnings.once("added too late", message, bulkhead.name)
+        if self._is_copy and self._members.defaults.get("shared") is None:
+            warn_of_copied_quota(self._members.warnings, "a group of bulkheads", self.quotas)
+
+    def _catch_up_member(self, settings: _MemberSettings) -> Bulkhead:
+        # Only the options that are new here: an unpickled function never equals its last copy.
+        known = {} if (own := self.get(settings.name)) is None else _MemberSettings.of(own).options
+        new = {key: value for key, value in settings.options.items() if key not in known}
+        return catch_up(self.bulkhead(settings.name, **new), settings.assigned)
+
+
+@dataclass(slots=True)
+class _MadeBy:
+    group: BulkheadGroup
+    options: dict[str, Any]
+
+    def reduce(self, member: Bulkhead) -> tuple[Any, ...]:
+        return self.group._reduce_member(member)  # noqa: SLF001
+
+
+def _receive_group(
+    recipe: Recipe[BulkheadGroup],
+    assigned: Assignments,
+    added: Collection[Bulkhead],
+    members: Collection[_MemberSettings],
+) -> BulkheadGroup:
+    group = receive(recipe)
+    group._catch_up(assigned, added)  # noqa: SLF001
+    for member in members:
+        group._catch_up_member(member)  # noqa: SLF001
+    return group
+
+
+def _receive_member(
+    recipe: Recipe[BulkheadGroup], assigned: Assignments, member: _MemberSettings
+) -> Bulkhead:
+    return _receive_group(recipe, assigned, (), ())._catch_up_member(member)  # noqa: SLF001
 
 
 def _comparable(setting: object) -> object:
@@ -205,18 +311,14 @@ def _comparable(setting: object) -> object:
     return None if setting == math.inf else setting
 
 
-def _impose(member: Bulkhead, setting: str, value: Any) -> None:
-    """The group's bound takes the member's other one with it, where they would cross."""
+def _impose(member: Bulkhead, setting: str, assignment: Assignment) -> None:
     runtime = runtime_of(member)
-    if setting == "min_limit" and value == 0 and not runtime.limiter.governor.can_leave_gaps:
+    is_below_one = setting == "min_limit" and assignment.value == 0
+    if is_below_one and not runtime.limiter.governor.can_leave_gaps:
         message = "bulkhead %r: its min_limit is 1 and not the group's 0, which needs policy=Auto()"
         runtime.warnings.once("min_limit=0", message, member.name)
-        value = 1
-    if setting == "min_limit" and value > member.max_limit:
-        member.max_limit = value
-    if setting == "max_limit" and value < member.min_limit:
-        member.min_limit = value
-    setattr(member, setting, value)
+        assignment = assignment._replace(value=1)
+    assign(member, setting, assignment)
 
 
 def members_of(group: BulkheadGroup) -> Members:

@@ -1,10 +1,10 @@
 """Which bulkheads a group holds, and which it lets go of when there are too many."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from threading import RLock
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
@@ -21,7 +21,7 @@ MOST_SKIPPED = 100
 class Members:
     def __init__(self, max_size: int, defaults: dict[str, Any]) -> None:
         self.defaults = defaults  # the settings of those that the group makes
-        self.lock = RLock()
+        self.lock = threading.RLock()
         self.adjuster = Adjuster()
         self.warnings = Warnings()
         self.on_join: list[Callable[[Bulkhead], None]] = []
@@ -38,6 +38,10 @@ class Members:
     def all(self) -> dict[str, Bulkhead]:
         with self.lock:
             return {**self._added, **self._created, **dict(self._released.items())}
+
+    def added(self) -> list[Bulkhead]:
+        with self.lock:
+            return list(self._added.values())
 
     def get(self, name: str) -> Bulkhead | None:
         with self.lock:
@@ -90,7 +94,7 @@ class Members:
             self.adjuster.watch(runtime_of(member).limiter)
 
     def forked(self) -> None:
-        self.lock = RLock()
+        self.lock = threading.RLock()
 
     def _take_back(self, name: str) -> Bulkhead | None:
         if (member := self._released.pop(name, None)) is not None:

@@ -1,11 +1,13 @@
 """How every adapter finds a request's bulkhead, priority, kind and tenant."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from types import EllipsisType
 from typing import Any, Generic, TypeVar
 
 from . import _checks
 from ._bulkhead import Bulkhead, runtime_of
+from ._copies import OnePerProcess, Recipe, receive
 from ._group import BulkheadGroup, GroupOptions, members_of
 from ._permit import Cost
 from ._runtime.call import Call
@@ -18,14 +20,46 @@ Request = TypeVar("Request")
 Defaults = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
-class Adapter(FixedSettings):
-    """The base of those that users hold. Their settings are their group's, or fixed."""
+# While an adapter is being unpickled, its group. That may have reached this process before it, so
+# the constructor must not make another.
+_received_group: ContextVar[BulkheadGroup | None] = ContextVar("received_group", default=None)
+
+# The arguments that users commonly give and that hold sockets or locks, by their class's name.
+_CANNOT_BE_PICKLED = {
+    "SSLContext": "give verify= as the path of a CA bundle",
+    "HTTPTransport": "leave it out, and give its options to the BulkheadTransport",
+    "AsyncHTTPTransport": "leave it out, and give its options to the BulkheadTransport",
+}
+
+
+class Adapter(FixedSettings, OnePerProcess):
+    """The base of those that users hold. Their settings are their group's, or fixed.
+
+    One pickles as its constructor's arguments and its group.
+    """
 
     _fixed_settings = frozenset(GroupOptions.__annotations__) | {
         *("key", "priority", "kind", "tenant", "cost", "classify_response", "max_total"),
-        *("respect_retry_after", "respect_rate_limits", "exempt", "retry_after"),
+        *("respect_retry_after", "respect_rate_limits", "exempt", "retry_after", "endpoints"),
     }
     _live_settings = "its group"
+
+    group: Any  # its BulkheadGroup, which most subclasses give as a read-only property
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        recipe = self._recipe()
+        for argument in (*recipe.args, *recipe.kwargs.values()):
+            if advice := _CANNOT_BE_PICKLED.get(kind := type(argument).__name__):
+                raise TypeError(f"cannot pickle a {type(self).__name__} with an {kind}; {advice}")
+        return _receive_adapter, (recipe, self.group)
+
+
+def _receive_adapter(recipe: Recipe[Adapter], group: BulkheadGroup) -> Adapter:
+    token = _received_group.set(group)
+    try:
+        return receive(recipe)
+    finally:
+        _received_group.reset(token)
 
 
 def group_for(
@@ -36,6 +70,8 @@ def group_for(
 ) -> BulkheadGroup:
     """The group that the user gave to `adapter`, or one made from the other options."""
     _checks.known_options(adapter, options, GroupOptions.__annotations__)
+    if (received := _received_group.get()) is not None:
+        return received
     if group is None:
         return new_group(**options)
     if not isinstance(group, BulkheadGroup):

@@ -21,6 +21,17 @@ class Warnings:
             logger.warning(message, *args)
 
 
+def warn_of_copied_quota(warnings: Warnings, owner: str, quotas: Collection[object]) -> None:
+    if quotas:
+        warnings.once(
+            "copied quota",
+            "%s was copied to this process with its quota of %s, which is multiplied by the number"
+            " of processes; to keep them all to one quota, pass"
+            " shared=SharedLimit.from_url(url, name, quotas=...)",
+            *(owner, " and ".join(map(str, quotas))),
+        )
+
+
 class FixedSettings:
     """Warns of an assignment to a name that is only an argument of the constructor."""
 

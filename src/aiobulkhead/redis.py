@@ -1,8 +1,12 @@
 """One cap on concurrent calls, and quotas, across a fleet of processes, kept in Redis or Valkey."""
 
 import asyncio
-from collections.abc import Collection
-from typing import Literal, Self
+import weakref
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, Literal, Self
+
+import anyio.to_thread
 
 try:
     import redis as redis_py
@@ -11,10 +15,12 @@ try:
 except ImportError as error:
     raise ImportError("aiobulkhead.redis needs: pip install 'aiobulkhead[redis]'") from error
 
-from . import _checks
+from . import _checks, _copies
 from ._engine.quota import Quota, checked_quotas
+from ._fleet import urls
+from ._fleet.automatic import AutomaticMembership
 from ._fleet.drivers import TaskDriver, ThreadDriver
-from ._fleet.ledger import Ledger, Terms
+from ._fleet.ledger import RedisLedger, Terms
 from ._fleet.membership import Membership
 from ._runtime.runtime import Runtime
 from ._shared import Shared
@@ -28,12 +34,13 @@ MOST_SLOTS = 10**12  # the script's JSON keeps 14 digits
 Client = redis_py.Redis | redis_py.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
 
 
-class SharedLimit(Shared):
+class SharedLimit(Shared, _copies.OnePerProcess):
     """Keeps the calls of all bulkheads that share `name`, in any process, within a cap and quotas.
 
     Pass it as `shared=` to a bulkhead, or to a group or transport for limits on each member. Shares
     are leased in the background, so no call waits on Redis. They last while the block does:
     `async with` for a client from `redis.asyncio`, and plain `with` for a blocking one.
+    `SharedLimit.from_url` makes one that needs no block, and can be sent to other processes.
 
     Args:
         redis: A `Redis` or `RedisCluster` client of redis-py, async or blocking. For Sentinel,
@@ -70,14 +77,55 @@ class SharedLimit(Shared):
             raise ValueError(f"on_outage must be 'keep' or 'refuse', not {on_outage!r}")
         if _checks.number("lease", lease, most=LONGEST_LEASE) < SHORTEST_LEASE:
             raise ValueError(f"lease must be at least {SHORTEST_LEASE} seconds, not {lease!r}")
-        self._ledger = Ledger(redis, name, Terms(lease, strict=on_outage == "refuse"))
+        terms = Terms(lease, strict=on_outage == "refuse")
+        self._ledger = RedisLedger(redis, name, terms, urls.password_of(redis))
         self._limits = ([] if total is None else [f"total {total}"]) + [str(q) for q in quotas]
         self._membership = Membership(self._ledger, total, quotas)
+        self._from_url: Callable[[], Self] | None = None  # makes another like it, if from_url did
+
+    @classmethod
+    def from_url(
+        cls,
+        url: str,
+        name: str,
+        total: int | None = None,
+        quotas: Collection[Quota] = (),
+        *,
+        on_outage: Literal["keep", "refuse"] = "keep",
+        lease: float = 5.0,
+    ) -> Self:
+        """One that has its own client, needs no `with`, and can be pickled for worker processes.
+
+        In each process it connects at the first call, which waits for a share whatever its
+        `max_wait`. It serves threads, asyncio and trio, and returns its share at exit.
+
+        Args:
+            url: As for redis-py's `Redis.from_url`, such as "redis://:password@host:6379/0".
+                The other arguments are the constructor's.
+        """
+        shared = cls(urls.client_for(url), name, total, quotas, on_outage=on_outage, lease=lease)
+        quotas = checked_quotas(quotas)
+        shared._from_url = partial(
+            cls.from_url, url, name, total, quotas, on_outage=on_outage, lease=lease
+        )
+        shared._membership = membership = AutomaticMembership(shared._ledger, total, quotas)
+        weakref.finalize(shared, membership.close).atexit = False
+        return shared
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._from_url is None:
+            raise TypeError(
+                f"cannot pickle {self!r}, since it uses a client and a `with` block of this"
+                " process; make it with SharedLimit.from_url(url, name, ...)"
+            )
+        return _copies.receive, (_copies.Recipe(self._identity, self._from_url, (), {}),)
 
     def __repr__(self) -> str:
         return f"<SharedLimit {self._ledger.name!r}: {', '.join(self._limits)}>"
 
     async def __aenter__(self) -> Self:
+        if self._from_url is not None:
+            return await anyio.to_thread.run_sync(self.__enter__)
         if self._ledger.blocking:
             raise TypeError(
                 "redis must be a client from redis.asyncio for `async with`;"
@@ -100,7 +148,10 @@ class SharedLimit(Shared):
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if isinstance(driver := self._membership.leave(), TaskDriver):
+        if self._from_url is not None:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self.__exit__)
+        elif isinstance(driver := self._membership.leave(), TaskDriver):
             await driver.stop()
 
     def __enter__(self) -> Self:
@@ -110,9 +161,9 @@ class SharedLimit(Shared):
                 " with a client from redis.asyncio, use `async with SharedLimit(...)`"
             )
         driver = self._membership.enter()
-        assert isinstance(driver, ThreadDriver)
         try:
-            driver.settle()
+            if isinstance(driver, ThreadDriver):
+                driver.settle()
         except BaseException:
             self.__exit__()
             raise
@@ -133,6 +184,8 @@ def _check_client(client: object) -> None:
         advice = "pass sentinel.master_for(service_name), from redis-py"
     elif not isinstance(runs_scripts, ScriptCommands):
         advice = "pass redis.asyncio.Redis(...) or redis.Redis(...), which also work with Valkey"
+        if isinstance(client, str):
+            advice += ", or call SharedLimit.from_url(...)"
     elif hasattr(client, "execute"):
         advice = "pass the client that made this pipeline"
     else:

@@ -1,10 +1,11 @@
 """One bulkhead a host, for requests."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Hashable
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 try:
     import requests
@@ -14,6 +15,7 @@ except ImportError as error:
 import urllib3
 from requests.adapters import DEFAULT_POOLSIZE, HTTPAdapter
 
+from ._copies import Recipe
 from ._group import BulkheadGroup, GroupOptions
 from ._http.call import NEVER_CLOSED, HttpCall
 from ._http.gate import Gate, Outgoing
@@ -96,13 +98,29 @@ class BulkheadAdapter(HTTPAdapter, Adapter):
         super().__init__(pool_connections, pool_maxsize, max_retries)
         self._fork_guard = _ForkGuard(self, self._pool_sizes)
 
-    # A session can be pickled. The copy has the settings, and bulkheads of its own.
+    # A copy made by the `copy` module has the settings, and bulkheads of its own.
     __attrs__ = [*HTTPAdapter.__attrs__, "_new_gate", "_pool_sizes"]  # noqa: RUF012
+
+    def __copy__(self) -> Self:
+        return self._from_state(self.__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self._from_state(copy.deepcopy(self.__getstate__(), memo))
+
+    @classmethod
+    def _from_state(cls, state: Any) -> Self:
+        twin = cls.__new__(cls)
+        twin.__setstate__(state)
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc, unused-ignore]
         self._gate = self._new_gate()
         self._fork_guard = _ForkGuard(self, self._pool_sizes)
+
+    def _recipe(self) -> Recipe[Self]:
+        # Not the constructor's arguments, since `max_retries` is often assigned afterwards.
+        return Recipe(self._identity, self._from_state, (self.__getstate__(),), {})
 
     @property
     def group(self) -> BulkheadGroup:

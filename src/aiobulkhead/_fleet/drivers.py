@@ -2,18 +2,18 @@
 
 import asyncio
 import contextvars
+import queue
 import sys
+import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from queue import Empty, SimpleQueue
-from threading import BoundedSemaphore, Event, Thread
 
 import anyio
 from redis.exceptions import RedisError
 
 from .._runtime.tasks import cancel_and_wait
-from .ledger import Grant, Ledger
+from .ledger import Grant, RedisLedger
 from .renewer import CONNECTIONS, Batch, Renewer
 
 NAME = "aiobulkhead lease renewer"
@@ -21,9 +21,10 @@ TIMEOUT_STEPS = 10  # turns of the event loop that a request is sure to get
 
 
 class TaskDriver:
-    def __init__(self, ledger: Ledger, renewer: Renewer) -> None:
+    def __init__(self, ledger: RedisLedger, renewer: Renewer) -> None:
         self._ledger, self.renewer, self.loop = ledger, renewer, asyncio.get_running_loop()
         self._woken, self._settled, self.running = asyncio.Event(), asyncio.Event(), True
+        self.loop_thread: int | None = threading.get_ident()
         self._out_of_time = False
         self._task = self.loop.create_task(self._run(), name=NAME, context=contextvars.Context())
         self._task.add_done_callback(self._ended)
@@ -47,11 +48,11 @@ class TaskDriver:
             await cancel_and_wait([self._task])
 
     async def _run(self) -> None:
-        await asyncio.sleep(0)  # an eager task would run on before its maker has kept it
+        await asyncio.sleep(0)  # under an eager task factory, let __init__ finish first
         renewer = self.renewer
         while not renewer.finished:
             self._woken.clear()
-            if seconds := renewer.rest(time.monotonic()):
+            if seconds := renewer.time_to_next_round(time.monotonic()):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(seconds):
                         await self._woken.wait()
@@ -80,11 +81,14 @@ class TaskDriver:
         except asyncio.CancelledError as error:
             if not self._out_of_time:
                 raise
-            self.renewer.failed(batch, _unanswered(self.renewer, error), time.monotonic())
+            self._failed(batch, _unanswered(self.renewer, error))
         except Exception as error:
-            self.renewer.failed(batch, error, time.monotonic())
+            self._failed(batch, error)
         else:
             self.renewer.answered(batch, grants, time.monotonic())
+
+    def _failed(self, batch: Batch, error: BaseException) -> None:
+        self.renewer.failed(batch, self._ledger.describe(error), time.monotonic())
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self.renewer.stop(time.monotonic())  # even if it was cancelled from outside
@@ -93,14 +97,28 @@ class TaskDriver:
 
 
 class ThreadDriver:
-    """A blocking request cannot be cancelled, so each has a thread that can be left behind."""
+    """A blocking request cannot be cancelled, so each has a thread that can be left behind.
 
-    def __init__(self, ledger: Ledger, renewer: Renewer) -> None:
+    The classes of `queue` and `threading` are looked up at use, since gevent may replace them
+    after this module is imported.
+    """
+
+    loop_thread = None  # it needs no event loop
+
+    def __init__(self, ledger: RedisLedger, renewer: Renewer) -> None:
         self._ledger, self.renewer, self.running = ledger, renewer, True
-        self._wake_ups: SimpleQueue[None] = SimpleQueue()  # safe in a finalizer, unlike an Event
-        self._settled, self._requests = Event(), BoundedSemaphore(2 * CONNECTIONS)
-        self._thread = Thread(target=self._run, name=NAME, daemon=True)
-        self._thread.start()
+        # A SimpleQueue is safe to use in a finalizer, unlike an Event.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._settled = threading.Event()
+        self._requests = threading.BoundedSemaphore(2 * CONNECTIONS)
+        self._thread = threading.Thread(target=self._run, name=NAME, daemon=True)
+
+    def start(self) -> None:
+        try:
+            self._thread.start()
+        except RuntimeError:  # too many threads; the next call tries again
+            self.running = False
+            raise
 
     def wake(self) -> None:
         self._wake_ups.put(None)
@@ -117,8 +135,8 @@ class ThreadDriver:
         renewer = self.renewer
         try:
             while not renewer.finished:
-                if seconds := renewer.rest(time.monotonic()):
-                    with suppress(Empty):
+                if seconds := renewer.time_to_next_round(time.monotonic()):
+                    with suppress(queue.Empty):
                         self._wake_ups.get(timeout=seconds)
                     continue
                 self._exchange(renewer.begin_round(time.monotonic()))
@@ -128,6 +146,9 @@ class ThreadDriver:
             renewer.stop(time.monotonic())
             self.running = False
             self._settled.set()
+        # A greenlet that has survived a fork is unknown to `threading`, and would end in an error.
+        while renewer.abandoned:
+            self._wake_ups.get()
 
     def _exchange(self, batches: list[Batch]) -> None:
         renewer, requests = self.renewer, [self._send(batch) for batch in batches]
@@ -137,34 +158,43 @@ class ThreadDriver:
             if error is None:
                 renewer.answered(batch, reply.result(), time.monotonic())
             else:
-                renewer.failed(batch, error, time.monotonic())
+                renewer.failed(batch, self._ledger.describe(error), time.monotonic())
 
-    def _send(self, batch: Batch) -> tuple[Future[list[Grant]], Thread]:
+    def _send(self, batch: Batch) -> tuple[Future[list[Grant]], threading.Thread]:
         reply: Future[list[Grant]] = Future()
 
         def run() -> None:
+            if self.renewer.abandoned:
+                return
             try:
                 reply.set_result(self._ledger.renew_blocking(batch.asks))
             except Exception as error:
                 reply.set_exception(error)
 
-        thread = Thread(target=run, name=NAME, daemon=True)
+        thread = threading.Thread(target=run, name=NAME, daemon=True)
         if self._requests.acquire(blocking=False):
             reply.add_done_callback(lambda _: self._requests.release())
             try:
                 thread.start()
             except RuntimeError as error:  # too many threads, or the interpreter is shutting down
-                reply.set_exception(error)
+                if self.renewer.stopping:
+                    run()  # from Python 3.12 on, the only way to return a share at exit
+                else:
+                    reply.set_exception(error)
         return reply, thread
 
 
-def _handled_by(thread: Thread) -> BaseException | None:
+def _handled_by(thread: threading.Thread) -> BaseException | None:
+    """The exception that the thread is handling, if any."""
     handled = sys._current_exceptions().get(thread.ident or 0)  # noqa: SLF001 (it is documented)
     return handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
 
 
 def _unanswered(renewer: Renewer, error: BaseException | None) -> BaseException:
-    """What the client was retrying when the time ran out: even a wrong password, in redis-py 8."""
+    """The error to log for a request that timed out.
+
+    That is the one the client was retrying, if any: redis-py 8 retries even a wrong password.
+    """
     while error is not None and not isinstance(error, RedisError):
         error = error.__context__
     return error or TimeoutError(f"no reply within {renewer.timeout:.2g} s")

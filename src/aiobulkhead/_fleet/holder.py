@@ -1,16 +1,17 @@
 """One bulkhead as the fleet knows it: an id, and a lease on the cap and on each quota."""
 
 import secrets
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
-from threading import RLock
 
 from .._engine.constraint import Constraint
 from .._engine.limiter import Limiter
 from .._engine.lock import lock
+from .._engine.warm_up import WarmUp
 from .._runtime.runtime import Runtime
 from .ledger import Ask, Grant
 
@@ -18,7 +19,11 @@ from .ledger import Ask, Grant
 class Lease(Constraint, ABC):
     """A share of something that the fleet has in common. It does no I/O."""
 
-    key: str  # of its ledger
+    key: str  # of its ledger in Redis
+    holder: "LeaseHolder"
+
+    def needs_thread(self, thread: int) -> bool:
+        return self.holder.renewing_thread() == thread
 
     @abstractmethod
     def in_demand(self, now: float) -> bool:
@@ -41,11 +46,15 @@ class Lease(Constraint, ABC):
         """Give up the share."""
 
 
-class Holder:
+class LeaseHolder:
     """It refers to its limiter weakly, so that a group can still forget an idle member."""
 
-    def __init__(self, member: str | None, on_demand: Callable[["Holder"], None]) -> None:
+    def __init__(self, member: str | None, on_demand: Callable[["LeaseHolder"], None]) -> None:
+        """`member` is its name in a group. `on_demand` must have it renewed soon."""
         self.member, self._on_demand = member, on_demand
+        self.warm_up: WarmUp | None = None  # lets calls wait for a first share, if they should
+        # The thread whose event loop runs its renewer, if that is a task.
+        self.renewing_thread: Callable[[], int | None] = lambda: None
         self.leases: Sequence[Lease] = ()
         self.limiter: Callable[[], Limiter | None] = lambda: None
         self.last_call = -inf
@@ -53,11 +62,13 @@ class Holder:
 
     def forked(self) -> None:
         """No two processes may have one id, or use one share."""
-        self._id, self._serial, self._lock = secrets.token_hex(8), 0, RLock()
+        self._id, self._serial, self._lock = secrets.token_hex(8), 0, threading.RLock()
         self.enrolled = False  # a renewer is looking after it
-        self._hurried = False  # the renewer knows that its last report is out of date
+        self._report_is_stale = False  # and the renewer has been asked to send another soon
         for lease in self.leases:
             lease.forked()
+        if self.warm_up is not None:
+            self.warm_up.forked()
 
     def attach(self, runtime: Runtime) -> bool:
         """Put its leases on a bulkhead, unless they are on one already."""
@@ -67,13 +78,15 @@ class Holder:
             self.limiter = weakref.ref(runtime.limiter)
             for lease in self.leases:
                 runtime.limiter.add_constraint(lease)
+            if self.warm_up is not None:
+                runtime.limiter.add_constraint(self.warm_up)
             return True
 
-    def note_call(self, now: float, urgent: bool) -> None:
+    def note_call(self, now: float, urgent: bool = False) -> None:
         """For a lease, under the limiter's lock. The renewer is told once that is released."""
         self.last_call = now
-        if not self.enrolled or (urgent and not self._hurried):
-            self._hurried = True
+        if not self.enrolled or (urgent and not self._report_is_stale):
+            self._report_is_stale = True
             lock.outbox.append(partial(self._on_demand, self))
 
     def in_use(self, now: float) -> bool:
@@ -86,7 +99,7 @@ class Holder:
         asks: list[tuple[str, Ask]] = []
 
         def collect() -> None:
-            self._serial, self._hurried = self._serial + 1, False
+            self._serial, self._report_is_stale = self._serial + 1, False
             common = {"id": self._id, "serial": self._serial, "leaving": leaving}
             starved = any(lease.starved(now) for lease in self.leases)
             for lease in self.leases:
@@ -100,16 +113,31 @@ class Holder:
 
     def accept(self, grants: Sequence[Grant], sent: float, now: float) -> None:
         def apply() -> None:
-            if self.enrolled:  # or it was dismissed, by another thread, while the reply came
+            if self.enrolled:  # another thread may have dismissed it while the reply was coming
                 for lease, grant in zip(self.leases, grants, strict=True):
                     lease.accept(grant, sent, now)
 
         self._update(apply)
+        # The waiters have now been served, and any who need a larger share have said so.
+        if not (self._report_is_stale or any(g["recovering"] or g["moving"] for g in grants)):
+            self.end_warm_up(now)
+
+    def end_warm_up(self, now: float) -> None:
+        """It has all the share that it is going to get for now."""
+        if self.enrolled and self.warm_up is not None and not self.warm_up.is_over:
+            self._update(partial(self.warm_up.end, now))
 
     def dismiss(self, now: float) -> None:
         """Nothing is going to renew its shares, so it must stop using them."""
         self.enrolled = False
-        self._update(lambda: [lease.revoke(now) for lease in self.leases])
+
+        def revoke() -> None:
+            for lease in self.leases:
+                lease.revoke(now)
+            if self.warm_up is not None:
+                self.warm_up.restart()
+
+        self._update(revoke)
 
     def _update(self, change: Callable[[], object]) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ local terms, asks = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local RECENT = 20 * terms.beat -- since its last call, while a holder is expected to call again
+local RECENT = 20 * terms.renew_interval -- since its last call, while a holder is expected to call again
 local KEY_LIFE = 60000 -- no lease is longer
 local SMALL_FLEET = 32 -- holders; up to here every renewal can afford a new plan
 local PLAN_GAP = 0.2 -- for each holder, so that planning takes the same part of any fleet's time

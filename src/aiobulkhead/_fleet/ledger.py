@@ -28,19 +28,19 @@ class Terms(NamedTuple):
     strict: bool  # a share is given up when its lease ends
 
     @property
-    def beat(self) -> float:
-        """Between renewals. Longer is less traffic, and slower to follow demand."""
+    def renew_interval(self) -> float:
+        """Between routine renewals. Longer is less traffic, and slower to follow demand."""
         return min(0.5, self.lease / 10)
 
     @property
-    def gap(self) -> float:
-        """Between renewals while a share is moving. Longer leaves it idle for longer."""
-        return self.beat / 10
+    def fast_interval(self) -> float:
+        """Between renewals while a share changes hands. Longer leaves it idle for longer."""
+        return self.renew_interval / 10
 
     @property
     def timeout(self) -> float:
-        """For one renewal. The script's SILENCE counts on a new attempt within this time."""
-        return 2 * self.beat
+        """For one renewal. SILENCE in renew.lua assumes a new attempt within this time."""
+        return 2 * self.renew_interval
 
     @property
     def time_to_settle(self) -> float:
@@ -49,19 +49,23 @@ class Terms(NamedTuple):
 
     @property
     def quota_lease(self) -> float:
-        """A dead process's part of a quota goes to waste, and has no calls that must end first."""
+        """Shorter than for slots: a dead process wastes its part, and no call must end first."""
         return self.lease if self.strict else self.lease / 2
 
 
-class Ledger:
+class RedisLedger:
     """The keys of one name. A renewal takes pairs of a key from `key()` and an ask."""
 
-    def __init__(self, redis: Any, name: str, terms: Terms) -> None:
-        self.redis, self.name, self.terms = redis, name, terms
+    def __init__(self, redis: Any, name: str, terms: Terms, password: str | None = None) -> None:
+        self.redis, self.name, self.terms, self._password = redis, name, terms, password
         self.blocking = not inspect.iscoroutinefunction(redis.execute_command)
         # The braces keep all the keys of a script on one Cluster node, and must never be empty.
         self._prefix = f"aiobulkhead:v1:{{limit:{_escape(name)}}}"
-        times = {"lease": terms.lease, "quota_lease": terms.quota_lease, "beat": terms.beat}
+        times = {
+            "lease": terms.lease,
+            "quota_lease": terms.quota_lease,
+            "renew_interval": terms.renew_interval,
+        }
         milliseconds = {field: round(seconds * 1000) for field, seconds in times.items()}
         self._encoded_terms = json.dumps({"strict": terms.strict, **milliseconds})
 
@@ -82,6 +86,12 @@ class Ledger:
             return list(json.loads(self.redis.evalsha(SCRIPT_SHA, *arguments)))
         except NoScriptError:
             return list(json.loads(self.redis.eval(SCRIPT, *arguments)))
+
+    def describe(self, error: BaseException) -> str:
+        """For the log. A server that does not know a command quotes it, password and all."""
+        # Not the error's repr, from which redis-py 8 leaves the message out.
+        message = str(error).replace(self._password, "***") if self._password else str(error)
+        return f"{type(error).__name__}: {message!r}"
 
     def _arguments(self, asks: Sequence[tuple[str, Ask]]) -> tuple[object, ...]:
         keys = [f"{self._prefix}:alive", *(key for key, _ in asks)]

@@ -1,7 +1,7 @@
 -- Renews a batch of leases, and tells each its share. It runs after ledger.lua, slots.lua and
 -- quota.lua. KEYS[1] says that the fleet is alive, and KEYS[i + 1] is the ledger for asks[i].
 
-local SILENCE = 4 * terms.beat -- twice what a holder needs to get through once Redis is back
+local SILENCE = 4 * terms.renew_interval -- twice what a holder needs to get through once Redis is back
 
 local function may_be_in_use()
   for _, ask in ipairs(asks) do

@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from math import ceil, inf
 
 from .._journal import logger
-from .holder import Holder
+from .holder import LeaseHolder
 from .ledger import Ask, Grant, Terms
 
 BATCH = 500  # holders in one script; more keeps Redis from its other clients for over 30 ms
 CONNECTIONS = 8  # used at once, so that many hosts cannot drain the client's pool
 RATE = 2000  # renewals a second, unless the leases need more; about a tenth of Redis's time
-RENEWALS_A_LEASE = 4  # at the least, however many holders there are
-TIME_A_LEDGER = 0.00025  # seconds added to the timeout, since Redis runs one script at a time
-# Idle hosts that keep a share. Each costs traffic; any other starts with none at its next call.
+RENEWALS_A_LEASE = 4  # the fewest for each holder, however many holders there are
+TIME_A_LEDGER = 0.00025  # seconds of timeout for each key, as Redis runs one script at a time
+# The hosts used last keep their shares while idle. More of them is more traffic to Redis; with
+# fewer, more first requests wait a round trip for a share.
 WARM_HOSTS = 16
-LATE = 0.75  # of a lease; a renewal that takes longer is reported
+LATE = 0.75  # renewals that are further apart than this part of a lease are logged
 WARNING_GAP = 60  # seconds between two warnings of late renewals
 
 
@@ -26,7 +27,9 @@ WARNING_GAP = 60  # seconds between two warnings of late renewals
 class Batch:
     """One request to Redis."""
 
-    holders: list[tuple[Holder, bool]] = field(default_factory=list)  # and whether each is leaving
+    holders: list[tuple[LeaseHolder, bool]] = field(
+        default_factory=list
+    )  # and whether each is leaving
     asks: list[tuple[str, Ask]] = field(default_factory=list)
 
 
@@ -40,18 +43,20 @@ class _Schedule:
 class Renewer:
     """Works in rounds, for one `with` block. Only `announce` and `stop` are for other threads."""
 
-    def __init__(self, name: str, terms: Terms, anchor: Holder, holders: Iterable[Holder]) -> None:
+    def __init__(
+        self, name: str, terms: Terms, anchor: LeaseHolder, holders: Iterable[LeaseHolder]
+    ) -> None:
         """`anchor` is renewed even with no bulkhead, so that the fleet never falls silent."""
         self.terms, self._name, self._anchor = terms, name, anchor
-        self._schedules: dict[Holder, _Schedule] = {}
-        self._agenda: list[tuple[float, int, Holder]] = []  # a heap, with entries that are stale
+        self._schedules: dict[LeaseHolder, _Schedule] = {}
+        self._agenda: list[tuple[float, int, LeaseHolder]] = []  # a heap; old entries are skipped
         self._order = itertools.count()
         self._announced = deque(holders)
         self._unsettled = set(self._announced)
         self._began = self._warm_since = self._warm_checked = -inf
         self._failed_at = self._warned_at = -inf
         self._lowest: dict[str, float] = {}
-        self._in_outage = self.stopping = False
+        self._in_outage = self.stopping = self.abandoned = False
         self.timeout = terms.timeout  # for the requests of this round
 
     @property
@@ -61,14 +66,14 @@ class Renewer:
 
     @property
     def finished(self) -> bool:
-        return self.stopping and not self._schedules
+        return self.abandoned or (self.stopping and not self._schedules)
 
     @property
     def time_to_stop(self) -> float:
         """For the round that is under way, and for those that hand the shares back."""
         return 2 * self.terms.timeout + 2 * TIME_A_LEDGER * len(self._schedules)
 
-    def announce(self, holder: Holder) -> None:
+    def announce(self, holder: LeaseHolder) -> None:
         """See that it is being renewed, and soon."""
         self._announced.append(holder)
 
@@ -78,14 +83,26 @@ class Renewer:
         for holder in self._schedules.copy():
             holder.dismiss(now)
 
-    def rest(self, now: float) -> float:
+    def abandon(self) -> None:
+        """This is a forked child, whose holders are no longer this renewer's to change.
+
+        Its driver may run on here, as a greenlet or as a task of the loop that forked.
+        """
+        self.stopping = self.abandoned = True
+        self._schedules.clear()
+
+    def time_to_next_round(self, now: float) -> float:
         """Seconds until the next round, unless something is announced first."""
         if self.stopping:
             return 0.0
         self._read_announcements()
         due = self._agenda[0][0]
         # However many calls come, only a holder with no share yet gets a round sooner than this.
-        return 0.0 if due == -inf else max(0.0, due - now, self._began + self.terms.gap - now)
+        return (
+            0.0
+            if due == -inf
+            else max(0.0, due - now, self._began + self.terms.fast_interval - now)
+        )
 
     def begin_round(self, now: float) -> list[Batch]:
         batches: list[Batch] = []
@@ -101,6 +118,8 @@ class Renewer:
         return batches
 
     def answered(self, batch: Batch, grants: Sequence[Grant], now: float) -> None:
+        if self.abandoned:
+            return
         remaining = iter(grants)
         for holder, leaving in batch.holders:
             mine = list(itertools.islice(remaining, len(holder.leases)))
@@ -116,17 +135,19 @@ class Renewer:
             self._in_outage = False
             logger.info("shared limit %r: Redis is back", self._name)
 
-    def failed(self, batch: Batch, error: BaseException, now: float) -> None:
+    def failed(self, batch: Batch, error: str, now: float) -> None:
+        if self.abandoned:
+            return
         if not self._in_outage:
-            # Not the error's repr, from which redis-py 8 leaves the message out.
             logger.warning(
-                "shared limit %r: outage of Redis (%s: %r); this process keeps its share until %s",
-                *(self._name, type(error).__name__, str(error)),
+                "shared limit %r: outage of Redis (%s); this process keeps its share until %s",
+                *(self._name, error),
                 "its lease ends" if self.terms.strict else "Redis is back",
             )
         self._in_outage, self._failed_at = True, now
         self._unsettled.clear()
         for holder, leaving in batch.holders:
+            holder.end_warm_up(now)
             self._follow_up(holder, leaving, False, now)
 
     # The schedule.
@@ -136,21 +157,21 @@ class Renewer:
             holder = self._announced.popleft()
             holder.enrolled = True
             schedule = self._schedules.setdefault(holder, _Schedule())
-            self._book(holder, schedule.sent + self.terms.gap)
+            self._book(holder, schedule.sent + self.terms.fast_interval)
 
-    def _book(self, holder: Holder, due: float) -> None:
+    def _book(self, holder: LeaseHolder, due: float) -> None:
         if due < (schedule := self._schedules[holder]).due:
             schedule.due = due
             heapq.heappush(self._agenda, (due, next(self._order), holder))
 
-    def _take_due(self, now: float) -> list[Holder]:
-        """Those that have been due the longest, so that none is starved when not all fit."""
+    def _take_due(self, now: float) -> list[LeaseHolder]:
+        """The holders for this round. When not all fit, those due the longest go first."""
         if self.stopping:
             return list(itertools.islice(self._schedules, BATCH * CONNECTIONS))
         self._read_announcements()
         rate = max(RATE, RENEWALS_A_LEASE * len(self._schedules) / self.terms.lease)
         allowance = ceil(rate * min(now - self._began, self.terms.lease))
-        taken: list[Holder] = []
+        taken: list[LeaseHolder] = []
         while self._agenda and len(taken) < BATCH * CONNECTIONS:
             due, _, holder = self._agenda[0]
             if due > now or (due > -inf and len(taken) >= allowance):
@@ -161,9 +182,13 @@ class Renewer:
                 taken.append(holder)
         return taken
 
-    def _follow_up(self, holder: Holder, left: bool, moving: bool, now: float) -> None:
+    def _follow_up(self, holder: LeaseHolder, left: bool, moving: bool, now: float) -> None:
+        """Book the holder's next renewal, or let it go if it has just left."""
         if not left:
-            self._book(holder, self._began + (self.terms.gap if moving else self.terms.beat))
+            self._book(
+                holder,
+                self._began + (self.terms.fast_interval if moving else self.terms.renew_interval),
+            )
             return
         del self._schedules[holder]
         self._unsettled.discard(holder)
@@ -171,7 +196,7 @@ class Renewer:
         if self._is_needed(holder, now):  # a call came while it was leaving
             self.announce(holder)
 
-    def _is_needed(self, holder: Holder, now: float) -> bool:
+    def _is_needed(self, holder: LeaseHolder, now: float) -> bool:
         if self.stopping:
             return False
         if holder is self._anchor or holder.in_use(now):
@@ -180,8 +205,8 @@ class Renewer:
             holder.member is None or self._is_warm(holder, now)
         )
 
-    def _is_warm(self, holder: Holder, now: float) -> bool:
-        if now - self._warm_checked >= self.terms.gap:
+    def _is_warm(self, holder: LeaseHolder, now: float) -> bool:
+        if now - self._warm_checked >= self.terms.fast_interval:
             calls = (other.last_call for other in self._schedules if other.member is not None)
             self._warm_since = min(heapq.nlargest(WARM_HOSTS, calls), default=-inf)
             self._warm_checked = now
@@ -189,7 +214,7 @@ class Renewer:
 
     # The log.
 
-    def _note_renewal(self, holder: Holder, now: float) -> None:
+    def _note_renewal(self, holder: LeaseHolder, now: float) -> None:
         schedule = self._schedules[holder]
         previous, schedule.renewed = schedule.renewed, self._began
         late = previous > self._failed_at and now - previous > LATE * self.terms.lease
@@ -203,6 +228,7 @@ class Renewer:
             )
 
     def _note_disagreement(self, ask: Ask, grant: Grant) -> None:
+        """Log a limit that is lower than this process's own, because another process has it."""
         for setting in ask.keys() & {"total", "rate", "burst"}:
             mine = ask[setting] * (1 - 1e-13)  # the script's JSON keeps 14 digits
             if (lowest := grant[setting]) < min(mine, self._lowest.get(setting, inf)):

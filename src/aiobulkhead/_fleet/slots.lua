@@ -1,7 +1,7 @@
 -- The ledger of a cap on concurrent calls. Its records are version 1 of a stored format: processes
 -- of every release read and write them side by side, so no field may change its meaning.
 
-local TURN = 2 * terms.beat -- with an odd slot; shorter leaves it idle in more hand-overs
+local TURN = 2 * terms.renew_interval -- with an odd slot; shorter leaves it idle in more hand-overs
 
 -- Max-min fairness: each gets what it wants up to a common level, and the odd slots go to those who
 -- have waited longest. Returns the slots that nobody wants.

@@ -4,11 +4,11 @@ from math import inf
 
 from .._engine.ticket import Ticket
 from .._types import Reason
-from .holder import Holder, Lease
+from .holder import Lease, LeaseHolder
 from .ledger import Ask, Grant, Terms
 
 
-class Demand:
+class PeakDemand:
     """The most slots that were wanted at once, over the last one or two periods."""
 
     def __init__(self, period: float) -> None:
@@ -22,11 +22,11 @@ class Demand:
             self._previous_peak = self._peak if index == self._index + 1 else 0
             self._index, self._peak, self._missed = index, 0, 0
         self._missed += missed
-        # One who found no slot is either waiting or was refused, and might still be in flight.
+        # A call that was refused in this period counts too: with a slot it might still be running.
         self._peak = max(self._peak, in_flight + max(waiting + missed, self._missed))
         return max(self._peak, self._previous_peak)
 
-    def any(self, now: float) -> bool:
+    def has_recent_calls(self, now: float) -> bool:
         age = int(now / self._period) - self._index
         return bool((age <= 1 and self._peak) or (age <= 0 and self._previous_peak))
 
@@ -34,13 +34,13 @@ class Demand:
 class SlotLease(Lease):
     reason = Reason.NO_SHARE
 
-    def __init__(self, holder: Holder, key: str, terms: Terms, total: int) -> None:
-        self.key, self._holder, self._terms, self._total = key, holder, terms, total
+    def __init__(self, holder: LeaseHolder, key: str, terms: Terms, total: int) -> None:
+        self.key, self.holder, self._terms, self._total = key, holder, terms, total
         self.forked()
 
     def forked(self) -> None:
         self._share, self._reported_want, self._good_until = 0, 0, inf
-        self._demand = Demand(self._terms.beat)
+        self._demand = PeakDemand(self._terms.renew_interval)
 
     def cap(self, now: float) -> int:
         return self._share if now < self._good_until else 0
@@ -52,13 +52,13 @@ class SlotLease(Lease):
         self._note_call(now, self._want(now, missed=True))
 
     def in_demand(self, now: float) -> bool:
-        return self._demand.any(now)
+        return self._demand.has_recent_calls(now)
 
     def starved(self, now: float) -> bool:
         return self._want(now) > self.cap(now) == 0
 
     def ask(self, now: float, starved: bool) -> Ask:
-        limiter, self._reported_want = self._holder.limiter(), self._want(now)
+        limiter, self._reported_want = self.holder.limiter(), self._want(now)
         return {
             "total": self._total,
             "share": self.cap(now),
@@ -75,11 +75,11 @@ class SlotLease(Lease):
         self._share = 0
 
     def _note_call(self, now: float, want: int) -> None:
-        self._holder.note_call(now, urgent=want > self._share >= self._reported_want)
+        self.holder.note_call(now, urgent=want > self._share >= self._reported_want)
 
     def _want(self, now: float, missed: bool = False) -> int:
         """Slots to ask for: never more than the bulkhead's own limit would let it use."""
-        if (limiter := self._holder.limiter()) is None:
+        if (limiter := self.holder.limiter()) is None:
             return 0
         demand = self._demand.note(now, limiter.in_flight, limiter.waiting, missed)
         return min(demand, limiter.slots.size)

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from .._bulkhead import Bulkhead
-from .._group import BulkheadGroup, members_of
+from .._group import BulkheadGroup
 
 INITIAL_LIMIT = 100  # the size of a plain client's pool, so a healthy workload is no worse off
 
@@ -17,6 +16,9 @@ class _Unset(float):
 
     def __repr__(self) -> str:
         return "<the request's own timeout>"
+
+    def __reduce__(self) -> str:
+        return "AS_THE_REQUEST_SAYS"  # by name, since it is told apart with `is`
 
 
 AS_THE_REQUEST_SAYS = _Unset(0)
@@ -47,5 +49,5 @@ class HostGroup(BulkheadGroup):
         defaults: dict[str, Any] = {"max_wait": AS_THE_REQUEST_SAYS}
         super().__init__(**defaults | options)
 
-    def _create(self, name: str, options: dict[str, Any]) -> Bulkhead:
-        return super()._create(name, options | host_defaults(members_of(self).defaults | options))
+    def _member_defaults(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        return host_defaults(chosen)

@@ -11,8 +11,8 @@ import pytest
 from redis.asyncio import Redis
 
 from aiobulkhead import Quota
-from aiobulkhead._fleet.holder import Holder as LeaseHolder
-from aiobulkhead._fleet.ledger import Ledger, Terms
+from aiobulkhead._fleet.holder import LeaseHolder
+from aiobulkhead._fleet.ledger import RedisLedger, Terms
 from aiobulkhead._fleet.quota import QuotaLease
 from tests.support.redis_server import redis_server
 
@@ -32,7 +32,7 @@ class OpenForBusiness(Redis):
 class Holder:
     def __init__(self, redis, total, want=0):
         self.redis, self.want, self.share, self.in_flight = redis, want, 0, 0
-        self.ledger = Ledger(redis, "x", Terms(60, strict=False))
+        self.ledger = RedisLedger(redis, "x", Terms(60, strict=False))
         self.ask = {"id": secrets.token_hex(8), "serial": 0, "total": total, "leaving": False}
 
     async def renew(self, reply_arrives=True):
@@ -185,7 +185,10 @@ async def test_a_large_fleet_is_not_read_in_full_at_every_renewal(redis):
 async def test_no_token_is_lost_or_doubled_by_lost_replies_and_late_requests(redis, seed):
     """The holders are real ones, on a quota that takes years to refill."""
     rng, requests, spent = random.Random(seed), [], 0
-    ledger, quota = Ledger(redis, "x", Terms(60, strict=False)), Quota(1000, per=1e9, unit="tokens")
+    ledger, quota = (
+        RedisLedger(redis, "x", Terms(60, strict=False)),
+        Quota(1000, per=1e9, unit="tokens"),
+    )
     holders = [LeaseHolder(None, lambda holder: None) for _ in range(4)]
     for holder in holders:
         holder.leases, holder.enrolled = [QuotaLease(holder, "quota", ledger.terms, quota)], True
