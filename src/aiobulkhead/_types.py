@@ -52,7 +52,7 @@ ADVICE = {
     Reason.CLOSED: "it is pinned at 0; call unpin(), or pass max_wait= to wait for that",
     Reason.PAUSED: (
         "calls are paused, as the server asked (Retry-After) or as min_limit=0 allows while it"
-        " struggles; retry later, or raise max_wait= to wait it out"
+        " struggles; retry later, or raise max_wait= unless waiting ties up a worker"
     ),
     Reason.NO_SHARE: "this process's share of the fleet's cap is taken; pass max_wait= to wait",
     Reason.MAX_TOTAL: "too many requests are open over all hosts; raise max_total= or max_wait=",

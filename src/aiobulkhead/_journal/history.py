@@ -7,7 +7,7 @@ from .._types import Adjustment
 HISTORY = 50  # adjustments kept
 
 # All of an adjustment but its reason. Kept as objects, these would be half of an idle bulkhead.
-_FIGURES = Struct("7d")
+_FIGURES = Struct("=2dIH3d")  # limits are floats here, since pin() takes any size
 
 
 class History:
@@ -26,6 +26,6 @@ class History:
         reasons, figures = self._kept
         rows = zip(reasons, _FIGURES.iter_unpack(figures), strict=True)
         return tuple(
-            Adjustment(int(old), int(new), reason, time, int(in_flight), int(samples), p95, errors)
+            Adjustment(int(old), int(new), reason, time, in_flight, samples, p95, errors)
             for reason, (old, new, in_flight, samples, time, p95, errors) in rows
         )
