@@ -16,6 +16,8 @@ def quantile(ordered: Sequence[float], q: float) -> float:
 class Window:
     """The latency of each of the latest `size` calls, and whether it failed."""
 
+    __slots__ = ("_failed", "_latencies", "_size", "recorded")
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._latencies = array("d", [0.0]) * size

@@ -21,6 +21,8 @@ OVERLOADED = "what it guards is overloaded or slow, and refusing helps; send les
 class Health:
     """Whether what a bulkhead guards is struggling, by signs that any policy leaves."""
 
+    __slots__ = ("_best", "_best_at", "_cut_at", "_sampled_at", "_window")
+
     def __init__(self, window: Window) -> None:
         self._window = window
         self._best = math.inf  # the lowest median latency

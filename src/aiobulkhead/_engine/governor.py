@@ -33,6 +33,29 @@ class Governor:
     A policy's limit is never below 1. With `min_limit=0`, `Gaps` go below that on its behalf.
     """
 
+    __slots__ = (
+        "_alone_since",
+        "_detailed",
+        "_gap_controller",
+        "_gaps",
+        "_health",
+        "_max_step",
+        "_ticked_at",
+        "_unpinned",
+        "blocked",
+        "blocked_by_kind",
+        "clock",
+        "controller",
+        "due",
+        "log",
+        "max_limit",
+        "min_limit",
+        "overridden",
+        "pinned",
+        "slots",
+        "window",
+    )
+
     def __init__(
         self,
         policy: Policy,

@@ -18,6 +18,8 @@ class Headlines:
     A steady state can be a cycle, such as `Auto`'s dips, which would fill the log with repeats.
     """
 
+    __slots__ = ("_looked_at", "_recent", "_stale", "_stale_at", "_staleness", "limit", "state")
+
     def __init__(self, state: str, limit: int) -> None:
         self.state, self.limit = state, limit
         self._recent: list[tuple[str, int]] = []

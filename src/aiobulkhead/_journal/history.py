@@ -11,6 +11,8 @@ _FIGURES = Struct("=2dIH3d")  # limits are floats here, since pin() takes any si
 
 
 class History:
+    __slots__ = ("_kept",)
+
     def __init__(self) -> None:
         # One value, replaced whole, since it is read without a lock.
         self._kept: tuple[tuple[str, ...], bytes] = (), b""

@@ -23,6 +23,23 @@ _NO_SLOT = Reason.FULL, Reason.RESERVED
 class Journal:
     """Names may come from outside, so every line quotes them with %r."""
 
+    __slots__ = (
+        "_advice",
+        "_failed_at",
+        "_headlines",
+        "_history",
+        "_name",
+        "_outbox",
+        "_quota_at",
+        "_quota_wait",
+        "_refused_at",
+        "_state",
+        "_stuck_at",
+        "_warned_at",
+        "episode",
+        "refusals",
+    )
+
     def __init__(self, name: str, outbox: list[Callable[[], object]]) -> None:
         """Lines go to the `outbox`, to be written once the engine's lock is free."""
         self._name, self._outbox = name, outbox
@@ -31,7 +48,6 @@ class Journal:
         self._quota_wait = 0.0
         self._advice = ""  # as first given in this episode, until it has had a second look
         self._history = History()
-        self._latest: Adjustment | None = None
         self.refusals: dict[Reason, int] = {}
         self.episode = 0
 
@@ -44,7 +60,6 @@ class Journal:
 
     def adjusted(self, change: Adjustment, routine: bool) -> None:
         self._history.add(change)
-        self._latest = change
         self._write_change(logging.DEBUG if routine else logging.INFO, change.old, change)
 
     def observed(self, state: str, limit: int, now: float) -> None:
@@ -56,8 +71,8 @@ class Journal:
             shown.state = state
         elif state != previous:
             self._write(logging.DEBUG, message, previous, state, limit)
-        if news and is_far(limit, shown.limit) and self._latest is not None:
-            self._write_change(logging.INFO, shown.limit, self._latest)
+        if news and is_far(limit, shown.limit) and (changes := self.adjustments):
+            self._write_change(logging.INFO, shown.limit, changes[-1])
 
     def stuck_at_one(self, can_leave_gaps: bool, now: float) -> None:
         if now - self._stuck_at >= STUCK_SECONDS:
