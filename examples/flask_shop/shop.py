@@ -4,11 +4,10 @@ Each .conf.py file here sets up one sort of gunicorn worker, and a bulkhead to s
 
     PAYMENTS_URL=http://127.0.0.1:9000 gunicorn --config threads.conf.py
 
-Needs flask, gunicorn and requests. `python -m benchmarks.web_servers`, in the project's root, runs
-each of them with customers and a payments service, all on loopback.
+Needs flask, gunicorn, redis and requests. In the project's root, `python -m benchmarks.web_servers`
+runs each of them with customers and a payments service, all on loopback.
 """
 
-import atexit
 import math
 import os
 
@@ -16,13 +15,16 @@ import requests
 from flask import Flask
 
 from aiobulkhead import Bulkhead, BulkheadFull
+from aiobulkhead.redis import SharedLimit
 
 
 def create_app(timeout=10, total=None, **settings):
     """`settings` are for each worker's own bulkhead, and `total` caps all the workers together."""
     app = Flask(__name__)
     payments_url = os.environ["PAYMENTS_URL"]
-    payments = Bulkhead("payments", shared=total and shared_cap(total), **settings)
+    if total is not None:
+        settings["shared"] = SharedLimit.from_url(os.environ["REDIS_URL"], "payments", total=total)
+    payments = Bulkhead("payments", **settings)
 
     @app.post("/charge")
     def charge():
@@ -45,15 +47,3 @@ def create_app(timeout=10, total=None, **settings):
         return {"error": "payments did not answer"}, 504
 
     return app
-
-
-def shared_cap(total):
-    from redis import Redis
-
-    from aiobulkhead.redis import SharedLimit
-
-    redis = Redis.from_url(os.environ["REDIS_URL"], socket_timeout=5)
-    shared = SharedLimit(redis, "payments", total=total)
-    shared.__enter__()  # for the life of the worker
-    atexit.register(shared.__exit__)
-    return shared
