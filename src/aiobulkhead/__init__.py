@@ -7,6 +7,7 @@ from ._batch.progress import BatchStats
 from ._bulkhead import Bulkhead
 from ._engine.quota import Quota
 from ._group import BulkheadGroup
+from ._http.endpoints.endpoint import Endpoint
 from ._permit import Permit
 from ._policies.aimd import AIMD
 from ._policies.auto import Auto
@@ -41,6 +42,7 @@ __all__ = [
     "BulkheadTransport",
     "Controller",
     "Decision",
+    "Endpoint",
     "Fixed",
     "Load",
     "Outcome",

@@ -104,12 +104,18 @@ class Router(Generic[Request]):
 
     def bulkhead(self, request: Request, name: str) -> Bulkhead | None:
         """None if the request bypasses the limit."""
-        if self._key is not None:
-            if (chosen := self._key(request)) is None:
-                return None
-            if not isinstance(chosen, str):
-                raise TypeError(f"key must return a str or None, not {chosen!r}")
-            name = chosen
+        if self._key is None:
+            return self.member(name)
+        return None if (chosen := self.key(request, name)) is None else self.member(chosen)
+
+    def key(self, request: Request, default: str) -> str | None:
+        chosen = default if self._key is None else self._key(request)
+        if chosen is not None and not isinstance(chosen, str):
+            raise TypeError(f"key must return a str or None, not {chosen!r}")
+        return chosen
+
+    def member(self, name: str) -> Bulkhead:
+        """The one of that name, whatever `key` would say."""
         members = members_of(self.group)
         return members.use(name) or self.group.bulkhead(name, **self._defaults(members.defaults))
 

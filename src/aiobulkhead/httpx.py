@@ -48,6 +48,8 @@ class BulkheadTransport(
         max_total: The most requests in flight over all hosts.
         respect_retry_after: Pause a host for as long as its `Retry-After` asks.
         respect_rate_limits: Also follow the quotas that a host states in its headers.
+        endpoints: Maps a base URL to a list of `Endpoint`s, or of URLs. A request under it goes
+            to whichever of them can take it first, and each has a bulkhead of its own.
         **options: `BulkheadGroup`'s and `Bulkhead`'s settings, for the new group. Also
             `verify`, `cert`, `trust_env`, `proxy`, `http1`, `http2`, `uds`, `local_address`,
             `retries` and `socket_options`, as for `HTTPTransport`: a client does not apply

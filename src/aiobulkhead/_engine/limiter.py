@@ -45,7 +45,7 @@ class Limiter:
         if ticket.lender is not None and admission.loans.open(ticket):
             return admission.lend_if_free(ticket, now)
         if admission.dry_run is not None:
-            admission.admit_unenforced(ticket, admission.dry_run, now)
+            admission.admit_unenforced(ticket, admission.dry_run, now, RUNNING)
         elif not slots.queue.size and slots.obstacle(ticket, now) is None:
             slots.take(ticket, now, RUNNING)
         else:
@@ -77,6 +77,10 @@ class Limiter:
         if admission.observers:
             for observer in admission.observers:
                 observer.ended(outcome, latency)
+
+    def tick_if_due(self, now: float) -> None:
+        if now >= self.governor.due:
+            self._tick(now)
 
     # The rest take the lock themselves.
 
@@ -136,7 +140,15 @@ class Limiter:
 
     @property
     def waiting(self) -> int:
-        return self.slots.queue.size + len(self.admission.loans.waiting)
+        """A caller who waits for any of several bulkheads counts at only one of them."""
+        shared = sum(each.shown_at(self.slots) for each in self.admission.shared_queues)
+        return self.slots.queue.size + len(self.admission.loans.waiting) + shared
+
+    @property
+    def wanted_by(self) -> int:
+        """The same, but such a caller counts at each."""
+        shared = sum(each.queue.size for each in self.admission.shared_queues)
+        return self.slots.queue.size + len(self.admission.loans.waiting) + shared
 
     @property
     def running(self) -> list[Ticket]:
@@ -174,5 +186,5 @@ class Limiter:
 
     def _tick_or_rest(self, now: float) -> None:
         self._tick(now)
-        if not (self.in_flight or self.waiting or self.governor.log.episode):
+        if not (self.in_flight or self.wanted_by or self.governor.log.episode):
             self.tick_at_next_call()

@@ -13,7 +13,6 @@ from collections.abc import Hashable, Iterator
 from itertools import count, islice
 from typing import Protocol, TypeVar
 
-from .holders import Holders
 from .ticket import Ticket
 
 T = TypeVar("T")
@@ -26,10 +25,19 @@ _ANY_KIND = object()
 _turns = count()
 
 
+class Tally(Protocol):
+    def held(self, holder: Hashable, in_flight: int) -> int: ...
+
+
 class Holdings(Protocol):
-    in_flight: int
-    kinds: Holders
-    tenants: Holders
+    @property
+    def in_flight(self) -> int: ...
+
+    @property
+    def kinds(self) -> Tally: ...
+
+    @property
+    def tenants(self) -> Tally: ...
 
 
 class Lane:
@@ -248,7 +256,7 @@ def _newest(lane: Lane) -> Ticket | None:
     return next((ticket for ticket in reversed(lane.tickets) if not ticket.patient), None)
 
 
-def _fewest(choices: OrderedDict[Hashable, T], holders: Holders, in_flight: int) -> T:
+def _fewest(choices: OrderedDict[Hashable, T], holders: Tally, in_flight: int) -> T:
     """The first choice among those that hold the fewest. It looks at `in_flight` + 1 at most."""
     if len(choices) == 1:
         return next(iter(choices.values()))

@@ -46,5 +46,5 @@ def held_by_quota(limiter: Limiter, now: float) -> dict[str, float]:
 
 def is_forgettable(limiter: Limiter, now: float) -> bool:
     """Whether a new bulkhead in its place would hold back every call that this one would."""
-    in_use = limiter.in_flight or limiter.waiting or limiter.governor.pinned is not None
+    in_use = limiter.in_flight or limiter.wanted_by or limiter.governor.pinned is not None
     return not in_use and not any(constraint.pending(now) for constraint in limiter.constraints)

@@ -64,6 +64,10 @@ class HttpCall:
             except BulkheadFull as full:
                 raise self._as_the_clients_own(full) from None
 
+    def addressed(self, request: Any) -> Any:
+        """The request to send, now that it is admitted."""
+        return request
+
     def answered(
         self,
         response: object,
@@ -111,11 +115,11 @@ class HttpCall:
             self._settings.lenders.withdraw(self._caller, call)
             call.end(exc)
 
-    def abandon(self) -> None:
+    def abandon(self, exc: BaseException | None = None) -> None:
         """End it for a reason that says nothing of the host. Safe in a finalizer."""
         if (call := self._call) is not None:
             call.answered(call.outcome or Outcome.IGNORE)
-            self.end()
+            self.end(exc)
 
     def _as_the_clients_own(self, full: BulkheadFull) -> BulkheadFull:
         return self._settings.refusal(full.name, full.limit, full.reason, full.retry_after)

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks
-from .._bulkhead import runtime_of
+from .._bulkhead import Bulkhead, runtime_of
 from .._engine.total import Total
-from .._group import BulkheadGroup
+from .._group import BulkheadGroup, members_of
+from .._permit import Cost
 from .._router import Router, group_for
+from .._runtime.call import BalancedCall
 from .._runtime.fork import after_fork
 from .._runtime.loops import EventLoop
 from .._types import BulkheadFull, Outcome, Priority
 from .call import ClientSettings, HttpCall
 from .costs import CostOf, Costs
+from .endpoints.call import Candidate, EndpointCall
+from .endpoints.directory import Destination, Directory, Endpoints, Service
 from .hosts import AS_THE_REQUEST_SAYS, HostGroup, host_defaults
 from .lending import Lenders, holder
 from .rate_limits import follow
@@ -70,17 +74,10 @@ class Gate:
         """`loop` is None if the client blocks."""
         if (bulkhead := self._router.bulkhead(request, outgoing.host)) is None:
             return HttpCall(self._settings)
-        method, target, body, timeout = (
-            outgoing.method,
-            outgoing.target,
-            outgoing.body,
-            outgoing.timeout,
-        )
+        method, target, body = outgoing.method, outgoing.target, outgoing.body
         runtime = runtime_of(bulkhead)
         limiter, cost = runtime.limiter, self._costs.of(request, body, runtime)
-        if (max_wait := bulkhead.max_wait) is AS_THE_REQUEST_SAYS:
-            # It may have been worked out from a deadline that has passed.
-            max_wait = timeout if timeout is None or timeout > 0 else 0
+        max_wait = _max_wait(bulkhead, outgoing.timeout)
         kind = self._routes.kind(method, target.partition("?")[0], limiter.name)
         call = self._router.call(request, bulkhead, kind, outgoing.priority, max_wait, cost)
         claim = None
@@ -93,3 +90,64 @@ class Gate:
             self._router.keep_ticking(loop)
         call.needs(claim, self._total, self._lenders.find(caller))
         return HttpCall(self._settings, call, limiter, caller, body, claim)
+
+    # Requests that have several endpoints.
+
+    def directory(self, library: Any, endpoints: Endpoints) -> Directory:
+        return Directory(library, endpoints, self._router.member)
+
+    def endpoint_call(
+        self,
+        request: object,
+        outgoing: Outgoing,
+        loop: EventLoop | None,
+        service: Service,
+        rest: str,
+    ) -> EndpointCall:
+        """`rest` is what follows the service's prefix in the request's path and query."""
+        call, body = self._balanced_call(request, outgoing, service), outgoing.body
+        owner = threading.current_thread() if loop is None else loop.current_task() or loop
+        candidates, misfits = [], []
+        costs: dict[Hashable, Cost | None] = {}  # by quotas, which are seldom different
+        for bulkhead, forwarder in service.destinations:
+            runtime, claim = runtime_of(bulkhead), None
+            limiter, caller = runtime.limiter, holder(owner, bulkhead.name)
+            if (units := tuple(limiter.slots.units.items())) not in costs:
+                costs[units] = self._costs.of(request, body, runtime)
+            if self._follows_quotas:
+                target, headers = forwarder.target(rest), forwarder.headers(outgoing.headers)
+                claim = follow(limiter, outgoing.method, target, headers, body or b"")
+            try:
+                lender = self._lenders.find(caller)
+                call.add_option(bulkhead, runtime, costs[units], claim, self._total, lender)
+            except ValueError as misfit:  # another endpoint's quota may be large enough
+                misfits.append(misfit)
+            else:
+                candidates.append(Candidate(Destination(bulkhead, forwarder), claim, caller))
+        if not candidates:
+            raise misfits[0]
+        if loop is not None:
+            self._router.keep_ticking(loop)
+        return EndpointCall(self._settings, call, candidates, rest, body)
+
+    def _balanced_call(self, request: object, outgoing: Outgoing, service: Service) -> BalancedCall:
+        if (key := self._router.key(request, outgoing.host)) not in (None, outgoing.host):
+            members_of(self.group).warnings.once(
+                "key",
+                "key= does not name the bulkhead of a request to %r, since each of its endpoints"
+                " has its own; use kind= or tenant= to tell such requests apart",
+                service.prefix.origin,
+            )
+        waits = [_max_wait(bulkhead, outgoing.timeout) for bulkhead, _ in service.destinations]
+        max_wait = None if None in waits else max(filter(None, waits), default=0)
+        kind = self._routes.kind(outgoing.method, outgoing.target.partition("?")[0], outgoing.host)
+        first = service.destinations[0].bulkhead
+        like = self._router.call(request, first, kind, outgoing.priority, max_wait)
+        return BalancedCall(service.runtime, like, exempt=key is None)
+
+
+def _max_wait(bulkhead: Bulkhead, timeout: float | None) -> float | None:
+    if (max_wait := bulkhead.max_wait) is not AS_THE_REQUEST_SAYS:
+        return max_wait
+    # It may have been worked out from a deadline that has passed.
+    return timeout if timeout is None or timeout > 0 else 0

@@ -15,6 +15,8 @@ from .._runtime.loops import EventLoop, require_loop
 from .._types import BulkheadFull, Outcome, Priority
 from .body import AsyncBody, Body
 from .call import HttpCall
+from .endpoints.directory import Endpoints
+from .endpoints.forwarding import rest_of_target_extension
 from .gate import Gate, Outgoing
 from .hosts import host_key
 from .pools import Blueprint, ConnectionOptions, LoopPools, Pool, ThreadPools
@@ -50,6 +52,7 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         max_total: int = 500,
         respect_retry_after: bool = False,
         respect_rate_limits: bool = False,
+        endpoints: Endpoints | None = None,
         **options: Unpack[TransportOptions],
     ) -> None:
         library, settings = self._library, dict(options)
@@ -82,6 +85,7 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         elif connection:
             names = ", ".join(connection)
             raise TypeError(f"{names} would be ignored: set it on the transport you gave")
+        self._directory = None if endpoints is None else self._gate.directory(library, endpoints)
         # A connection works only on the loop that opened it.
         self._loop_pools: weakref.WeakKeyDictionary[EventLoop, LoopPools] = (
             weakref.WeakKeyDictionary()
@@ -92,18 +96,19 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
 
     @property
     def group(self) -> BulkheadGroup:
-        """The bulkheads, by host."""
+        """The bulkheads, by host, and by name for endpoints."""
         return self._gate.group
 
     def handle_request(self, request: Request) -> Response:
-        if self._given is None:
-            inner = self._thread_pools.current.transport_for(request.url)
-        else:
-            inner = self._given_as(self._library.BaseTransport, "Client")
+        if self._given is not None:
+            self._given_as(self._library.BaseTransport, "Client")
         call = self._call(request, None)
         try:
             call.admit_blocking()
-            response: Response = inner.handle_request(request)
+            sent, inner = call.addressed(request), self._given
+            if inner is None:
+                inner = self._thread_pools.current.transport_for(sent.url)
+            response: Response = inner.handle_request(sent)
             if self._answered(call, request, response):
                 response.stream = self._body(response.stream, call)
         except BaseException as exc:
@@ -117,8 +122,8 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         call, pool = self._call(request, loop), None
         try:
             await call.admit()
-            pool = pools.take()
-            response: Response = await pool.transport_for(request.url).handle_async_request(request)
+            sent, pool = call.addressed(request), pools.take()
+            response: Response = await pool.transport_for(sent.url).handle_async_request(sent)
             if self._answered(call, request, response):
                 response.stream = self._async_body(response.stream, call, loop, pools, pool)
                 return response
@@ -172,6 +177,10 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         timeouts = extensions.get("timeout")
         wait = timeouts.get("pool") if timeouts else None
         outgoing = Outgoing(host, request.method, target, request.headers, body, wait, priority)
+        if self._directory and (found := self._directory.find(url.scheme, host, target)):
+            service, rest = found
+            rest_of_target_extension(service.prefix, extensions)  # refuse it before it pays
+            return self._gate.endpoint_call(request, outgoing, loop, service, rest)
         return self._gate.call(request, outgoing, loop)
 
     def _answered(self, call: HttpCall, request: Request, response: Response) -> bool:
@@ -194,7 +203,7 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
 
     def _failed(self, call: HttpCall, exc: BaseException) -> None:
         if isinstance(exc, self._library.PoolTimeout):
-            call.abandon()  # the queue was ours, not the host's
+            call.abandon(exc)  # the queue was ours, not the host's
         else:
             call.end(exc)
 

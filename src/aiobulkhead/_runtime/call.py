@@ -6,11 +6,14 @@ import time
 from types import TracebackType
 from typing import Self
 
+from .._engine.balancing.health import Verdict
+from .._engine.balancing.options import BalancedTicket
 from .._engine.constraint import Constraint
-from .._engine.ticket import RUNNING, Ticket
+from .._engine.ticket import FREE, RUNNING, Ticket
 from .._engine.total import Total
 from .._permit import Cost
 from .._types import Outcome
+from .balanced import BalancedRuntime
 from .loops import EventLoop
 from .runtime import Runtime
 from .waiters import ThreadWaiter
@@ -141,3 +144,46 @@ class Call:
         self, kind: type[BaseException] | None, exc: BaseException | None, tb: TracebackType | None
     ) -> None:
         self.end(exc)
+
+
+class BalancedCall:
+    """A call that any one of several bulkheads may take. It is admitted, and is then a `Call`."""
+
+    __slots__ = ("_calls", "_runtime", "_ticket")
+
+    def __init__(self, runtime: BalancedRuntime, like: Call, exempt: bool) -> None:
+        """Its priority, kind, tenant and `max_wait` are `like`'s. If `exempt`, it never waits."""
+        self._runtime, self._ticket = runtime, BalancedTicket(like._ticket, exempt)  # noqa: SLF001
+        self._calls: list[tuple[object, Runtime]] = []
+
+    def add_option(
+        self,
+        bulkhead: object,
+        runtime: Runtime,
+        cost: Cost | None,
+        constraint: Constraint | None,
+        total: Total,
+        lender: Call | None,
+    ) -> None:
+        """Raises ValueError, and adds nothing, if the cost could never fit that bulkhead."""
+        amounts = FREE if cost is None else runtime.limiter.checked_cost(cost)
+        lent = None if lender is None else lender._ticket  # noqa: SLF001
+        self._runtime.add_option(self._ticket, runtime).needs(amounts, constraint, total, lent)
+        self._calls.append((bulkhead, runtime))
+
+    async def admit(self) -> None:
+        if not self._runtime.try_acquire(self._ticket):
+            await self._runtime.wait(self._ticket)
+
+    def admit_blocking(self) -> None:
+        self._runtime.acquire_blocking(self._ticket)
+
+    def chosen(self) -> tuple[int, Call]:
+        """Once it is admitted: which option took it, and the call that it is there."""
+        ticket = self._ticket
+        # None took it if a finalizer made it in the middle of the engine's work.
+        index = 0 if ticket.chosen is None else ticket.options.index(ticket.chosen)
+        return index, Call(*self._calls[index], ticket)
+
+    def judge_answer(self, verdict: Verdict) -> None:
+        self._ticket.judge_answer(verdict)

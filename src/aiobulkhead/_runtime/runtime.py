@@ -1,16 +1,13 @@
-"""One limiter, driven from tasks and threads: this reads the clock, and does the waiting."""
+"""One limiter, driven from tasks and threads."""
 
-import threading
 import time
 from collections.abc import Hashable
-from math import inf
-from typing import NoReturn
 
 from .. import _checks
 from .._engine.governor import Governor
 from .._engine.limiter import Limiter
 from .._engine.lock import lock
-from .._engine.ticket import FREE, HANDED, NEW, RUNNING, WAITING, Ticket
+from .._engine.ticket import FREE, RUNNING, WAITING, Ticket
 from .._journal import Journal
 from .._outcomes.classifier import Classifier, Classify, ExceptionTypes
 from .._outcomes.defaults import is_unreachable
@@ -18,23 +15,18 @@ from .._permit import Cost
 from .._policies.protocol import Policy
 from .._types import Outcome, Priority
 from .._warnings import Warnings
+from .admitter import Admitter
 from .blocks import Blocks
-from .fork import after_fork
-from .loops import PATROL, EventLoop, current_loop, reclaim, require_loop
-from .waiters import ThreadWaiter, current_owner
-
-SHORTEST_SLEEP = 1e-6  # seconds; less might not move the clock at all
+from .loops import EventLoop
 
 
-class Runtime:
+class Runtime(Admitter):
     def __init__(
         self, limiter: Limiter, journal: Journal, classifier: Classifier, shed_early: bool
     ) -> None:
         self.limiter, self.journal, self._classifier = limiter, journal, classifier
         self.blocks, self.warnings = Blocks(), Warnings()
-        self._must_check_shedding = shed_early
-        self._latest_loop: EventLoop | None = None
-        after_fork(self)
+        super().__init__(limiter.admit_if_free, limiter.admission, shed_early)
 
     def ticket(
         self,
@@ -65,117 +57,16 @@ class Runtime:
         self.limiter.charge(ticket, cost)
         self._check_cost_counts()
 
-    # Tasks.
-
-    def try_acquire(self, ticket: Ticket) -> bool:
-        """Admit the call if that takes no `await`. Otherwise `wait` must follow."""
-        # Most calls come from the loop that the last one came from, which is quicker to confirm.
-        if (loop := self._latest_loop) is not None and (task := loop.current_task()) is not None:
-            ticket.loop, ticket.owner = loop, id(task)
-        else:
-            loop = self._locate(ticket)
-        if loop is not None and loop.enters_with_checkpoint:
-            return False
-        try:
-            admitted = lock.run(self.limiter.admit_if_free, ticket, time.monotonic())
-        except BaseException:  # from a log filter, say, once the slot is taken
-            self.cancel(ticket)
-            raise
-        if admitted is None:
-            ticket.pass_uncounted()
-        return admitted is not False
-
-    async def wait(self, ticket: Ticket) -> None:
-        """Return once the call is admitted, or raise its refusal."""
-        admission, loop = self.limiter.admission, ticket.loop
-        if not isinstance(loop, EventLoop):
-            loop = require_loop()
-        waiter = loop.waiter()
-        loop.waiting.add(signal := waiter.signal)
-        try:
-            if loop.enters_with_checkpoint:
-                await loop.checkpoint()
-                if lock.run(self.limiter.admit_if_free, ticket, time.monotonic()):
-                    return
-            loop.patrol()
-            if self._must_check_shedding:
-                self._check_shedding(ticket)
-            ticket.waits_with(waiter)
-            lock.run(admission.enqueue, ticket, now := time.monotonic())
-            while ticket.state is WAITING or ticket.state is HANDED:
-                seconds, is_last = _next_sleep(ticket, now, inf)
-                timed_out = await waiter.sleep(seconds)
-                if ticket.state is not HANDED:
-                    waiter.reset()
-                step = admission.expire if timed_out and is_last else admission.poll
-                lock.run(step, ticket, now := time.monotonic())
-        except BaseException:
-            self.cancel(ticket)
-            raise
-        finally:
-            loop.waiting.remove(signal)
-            if not loop.waiting:
-                loop.waiting.clear()  # an empty set keeps the memory of its busiest moment
-        if ticket.state is NEW:  # its loop was given up for dead, and another thread has resumed it
-            self._locate(ticket)
-            await self.wait(ticket)
-        elif ticket.state is not RUNNING:
-            await loop.checkpoint()  # or a retry loop would never let the calls in flight end
-            _refuse(ticket)
-
-    def _locate(self, ticket: Ticket) -> EventLoop | None:
-        ticket.loop = loop = current_loop()
-        ticket.owner = current_owner()
-        if loop is not None:
-            loop.add_user(self)
-            if self._latest_loop is not loop:
-                self._latest_loop = loop
-                self.limiter.tick_at_next_call()  # whatever timer ticked it may be gone
-        return loop
-
-    # Threads.
-
-    def acquire_blocking(self, ticket: Ticket, waiter: ThreadWaiter | None = None) -> None:
-        """Return once the call is admitted, or raise its refusal."""
-        ticket.loop, ticket.owner = None, threading.get_ident()
-        try:
-            admitted = lock.run(self.limiter.admit_if_free, ticket, time.monotonic())
-            if admitted is False:
-                self._block(ticket, waiter or ThreadWaiter())
-        except BaseException:
-            self.cancel(ticket)
-            raise
-        if admitted is None:
-            ticket.pass_uncounted()
-        elif ticket.state is not RUNNING:
-            _refuse(ticket)
-
-    def _block(self, ticket: Ticket, waiter: ThreadWaiter) -> None:
-        admission, loop = self.limiter.admission, current_loop()
-        reclaim(loop)
-        if self._must_check_shedding:
-            self._check_shedding(ticket)
-        ticket.waits_with(waiter)
-        lock.run(admission.enqueue, ticket, now := time.monotonic())
-        if lock.is_delivering():
-            # A log handler's call could be waiting for the very call whose log line it handles.
-            lock.run(admission.let_past, ticket, now)
-        while ticket.state is WAITING or ticket.state is HANDED:
-            if loop is not None:
-                self.check_can_end(ticket, loop, threading.get_ident())
-            seconds, is_last = _next_sleep(ticket, now, PATROL)
-            timed_out = waiter.sleep(seconds)
-            waiter.reset()
-            if timed_out:  # a waiting thread stands in for the timers that a loop would run
-                reclaim(loop)
-                self.limiter.tick(time.monotonic())
-            step = admission.expire if timed_out and is_last else admission.poll
-            lock.run(step, ticket, now := time.monotonic())
+    # A wait that blocks an event loop.
 
     def check_can_end(self, ticket: Ticket, loop: EventLoop, thread: int) -> None:
-        """Raise if the wait might never end, given that it blocks `thread`, which runs `loop`."""
+        calls = lock.run(self.limiter.admission.awaited_calls, ticket, time.monotonic()) or []
+        if (error := self.deadlock(calls, loop, thread)) is not None and ticket.state is WAITING:
+            raise error
+
+    def deadlock(self, calls: list[Ticket], loop: EventLoop, thread: int) -> RuntimeError | None:
+        """The error for a wait on those calls that blocks `thread`, if it might never end."""
         limiter = self.limiter
-        calls = lock.run(limiter.admission.awaited_calls, ticket, time.monotonic()) or []
         if limiter.governor.pinned == 0:
             cause = "it is pinned at 0"
         elif any(call.loop is loop or (not call.loop and call.owner == thread) for call in calls):
@@ -183,12 +74,11 @@ class Runtime:
         elif any(constraint.needs_thread(thread) for constraint in limiter.constraints):
             cause = "that loop renews its shared limit"
         else:
-            return
-        if ticket.state is WAITING:
-            raise RuntimeError(
-                f"bulkhead {limiter.name!r} would block this thread's event loop, perhaps for"
-                f" ever, since {cause}; use `async with`, or make the call in another thread"
-            )
+            return None
+        return RuntimeError(
+            f"bulkhead {limiter.name!r} would block this thread's event loop, perhaps for"
+            f" ever, since {cause}; use `async with`, or make the call in another thread"
+        )
 
     # The end of a call.
 
@@ -207,10 +97,6 @@ class Runtime:
         """Give the call the outcome that `exc` stands for."""
         latency = ticket.elapsed(time.monotonic()) if ticket.latency is None else ticket.latency
         ticket.fail(self._classifier.outcome(exc, latency), is_unreachable(exc))
-
-    def cancel(self, ticket: Ticket) -> None:
-        """The call was never made, so it pays nothing."""
-        lock.run(self.limiter.admission.cancel, ticket, time.monotonic())
 
     # Settings that would otherwise do nothing, in silence.
 
@@ -231,8 +117,7 @@ class Runtime:
             *(self.limiter.name, " and ".join(map(repr, self.limiter.slots.units))),
         )
 
-    def _check_shedding(self, first_to_wait: Ticket) -> None:
-        self._must_check_shedding = False
+    def check_shedding(self, first_to_wait: Ticket) -> None:
         if not first_to_wait.max_wait:
             self.warnings.once(
                 "shed_early",
@@ -241,7 +126,13 @@ class Runtime:
                 *(self.limiter.name, first_to_wait.max_wait),
             )
 
-    # Loops that end, and forks.
+    # Ticks, loops that end, and forks.
+
+    def _tick(self, now: float) -> None:
+        self.limiter.tick(now)
+
+    def _moved_to(self, loop: EventLoop) -> None:
+        self.limiter.tick_at_next_call()  # whatever timer ticked it may be gone
 
     def has_calls_on(self, loop: EventLoop) -> bool:
         return bool(loop.waiting) or any(call.loop is loop for call in self.limiter.running)
@@ -277,14 +168,3 @@ def new_runtime(
     governor = Governor(policy, initial_limit, min_limit, max_limit, max_step, journal, time)
     limiter = Limiter(name, governor, max_waiting, shed_early)
     return Runtime(limiter, journal, Classifier(overload_on, classify, governor.window), shed_early)
-
-
-def _next_sleep(ticket: Ticket, now: float, longest: float) -> tuple[float | None, bool]:
-    """How long to sleep, and whether that reaches the end of `max_wait`."""
-    left = inf if ticket.max_wait is None else ticket.max_wait - (now - ticket.arrived)
-    seconds = min(left, ticket.alarm - now, longest)
-    return None if seconds == inf else max(seconds, SHORTEST_SLEEP), seconds == left
-
-
-def _refuse(ticket: Ticket) -> NoReturn:
-    raise ticket.take_refusal() or RuntimeError("the call was ended while it was waiting")

@@ -1,0 +1,108 @@
+"""Which of a call's options can take it, and which of those is best.
+
+The method is the *power of two choices*: of two at random, the one with the lower expected latency,
+which is its average latency times one more than its calls in flight. The randomness keeps many
+clients from rushing to the same one.
+"""
+
+import random
+from collections.abc import Mapping, Sequence
+from math import inf
+from typing import NamedTuple
+
+from ..._types import Reason
+from ..obstacles import Obstacle
+from ..semaphore import Semaphore
+from .health import TrackRecord
+from .options import Option
+
+# Averages within this factor count as equal. With less, chance starves one of several equals.
+TOLERANCE = 1.25
+
+dice = random.Random()  # its own, since a program may seed the shared one alike in every process
+
+
+class Prospect(NamedTuple):
+    """An option at one moment."""
+
+    option: Option
+    obstacle: Obstacle | None  # None if it can take the call
+    is_avoided: bool  # it is down or closed, and another is not
+
+    @property
+    def wants_slots(self) -> bool:
+        """Whether a higher limit might let it take the call."""
+        return self.obstacle is not None and self.obstacle.wants_slots and not self.is_unwell
+
+    @property
+    def is_unwell(self) -> bool:
+        """Whether its own track record is the obstacle."""
+        return self.obstacle is not None and self.obstacle.constraint is self.option.record
+
+
+def survey(
+    options: Sequence[Option], now: float, kept: Mapping[Semaphore, Obstacle] | None = None
+) -> list[Prospect]:
+    """`kept` has the bulkheads that an earlier waiter is waiting for, each with its obstacle."""
+    slowest = max(option.record.averages.slowest for option in options)
+    for option in options:
+        option.record.look_for_hang(slowest, now)
+    # If all are down, none is avoided. Calls then fail as they would with one endpoint, and do not
+    # queue for probes. Envoy calls this panic mode.
+    any_is_up = any(map(_is_up, options))
+    prospects = []
+    for option in options:
+        is_avoided = any_is_up and not _is_up(option)
+        obstacle = kept.get(option.slots) if kept else None
+        obstacle = obstacle or _obstacle(option, is_avoided, now)
+        prospects.append(Prospect(option, obstacle, is_avoided))
+    return prospects
+
+
+def choose(prospects: Sequence[Prospect], now: float) -> Prospect | None:
+    """The best of those that can take the call, if any can."""
+    if free := [each for each in prospects if each.obstacle is None]:
+        untested = [each for each in free if each.option.record.needs_a_call(now)]
+        return better_of_two(untested or _preferred(free))
+    unenforced = [each for each in prospects if each.option.admission.dry_run is not None]
+    return better_of_two(_preferred(unenforced)) if unenforced else None
+
+
+def choose_regardless(prospects: Sequence[Prospect], now: float) -> Prospect:
+    """For a call that goes whether or not there is room."""
+    return choose(prospects, now) or better_of_two(_preferred(prospects))
+
+
+def better_of_two(prospects: Sequence[Prospect]) -> Prospect:
+    if len(prospects) == 1:
+        return prospects[0]
+    one, other = dice.sample(prospects, 2)
+    return other if is_better(other.option.record, one.option.record) else one
+
+
+def is_better(one: TrackRecord, other: TrackRecord) -> bool:
+    """Whether a call can expect less latency at `one`. Errors count as slowness."""
+    slowness = one.averages.error_penalty() / other.averages.error_penalty()
+    if (latency := one.averages.latency) and (others_latency := other.averages.latency):
+        slowness *= latency / others_latency
+    if 1 / TOLERANCE < slowness < TOLERANCE:
+        slowness = 1
+    return slowness * (one.load + 1) < other.load + 1
+
+
+def _is_up(option: Option) -> bool:
+    return not option.record.is_down and option.slots.size > 0
+
+
+def _preferred(prospects: Sequence[Prospect]) -> Sequence[Prospect]:
+    return [each for each in prospects if not each.is_avoided] or prospects
+
+
+def _obstacle(option: Option, is_avoided: bool, now: float) -> Obstacle | None:
+    record = option.record
+    if not record.is_down:
+        if record.is_warming_up:
+            return Obstacle(Reason.FULL, inf, record)
+    elif is_avoided and (wait := record.urgent_probe_wait(now)):
+        return Obstacle(Reason.PAUSED, wait, record)
+    return option.slots.obstacle(option.trial, now)

@@ -1,0 +1,200 @@
+"""How one endpoint has been doing, from the outcomes of its calls alone, whatever its policy.
+
+It is *up*, or it is *down* and gets only probes, as in a proxy's outlier detection. The first
+success brings it back up, with a slow start.
+"""
+
+import math
+from enum import Enum, auto
+from typing import Protocol
+
+from ..._policies.pacing import Backoff
+from ..._types import Outcome
+from ..constraint import Constraint
+from ..semaphore import Semaphore
+from ..ticket import Ticket
+from .options import BalancedTicket
+
+# Failures in a row that take it down. With fewer, stray errors do; each one more is a lost request.
+FAILURES_IN_A_ROW = 3
+# Seconds between probes, at first and at most. Each risks a request that could have gone elsewhere.
+FIRST_PROBE_GAP, LONGEST_PROBE_GAP = 1.0, 16.0
+# A request that no other endpoint can take has less to lose, and waits out this part of the gap.
+URGENT_PART = 1 / 8
+
+# It hangs if its newest calls, this many or more, have gone unanswered for this many times its
+# slowest recent latency, and for these seconds. Less takes slow calls for hung ones.
+HUNG_CALLS, HUNG_FACTOR, HUNG_SECONDS = 2, 3, 0.5
+SLOWEST_DECAY = 0.99  # by which the slowest latency fades with each success
+
+# Calls over which latency and errors are averaged. With fewer, chance makes the shares uneven.
+MEMORY = 20
+FEWEST_SAMPLES = 5  # below which its latency is unknown, since the first calls also connect
+# Seconds without a call after which its averages are out of date. It then gets one, which largely
+# replaces them. Shorter sends more to a slow endpoint; longer is late to see that it has recovered.
+STALE_SECONDS = 3.0
+# Seconds added to every latency, so that differences which nobody would notice move no traffic.
+NEGLIGIBLE = 0.005
+# Expected latency is divided by the success rate to this power: a fifth failing counts as 2.4 times
+# as slow. At 1, an endpoint that fails half its calls at once would still get its full share.
+ERROR_WEIGHT = 4
+LOWEST_SUCCESS_RATE = 0.05  # that is reckoned with, so that nothing is divided by 0
+
+
+class Verdict(Enum):
+    """What an answer says of its endpoint, when the policy hears of it as a success."""
+
+    DECLINED = auto()  # a client error: perhaps the call's own fault, and no sign of speed
+    UNUSABLE = auto()  # it will decline every call, as for a revoked key
+
+
+class OutageLog(Protocol):
+    def down(self, cause: str, now: float) -> None: ...
+
+    def up(self, seconds: float) -> None: ...
+
+
+class Averages:
+    """Moving averages of latency and of success. Latency's is geometric, for long tails' sake."""
+
+    def __init__(self) -> None:
+        self.success_rate = 1.0
+        self.slowest = 0.0  # of the recent successes
+        self._log_latency, self._samples = 0.0, 0
+        self._updated = math.inf
+
+    @property
+    def latency(self) -> float | None:
+        return math.exp(self._log_latency) if self._samples >= FEWEST_SAMPLES else None
+
+    def add(self, latency: float | None, sent: float, now: float) -> None:
+        """`latency` is None for a call that did not succeed."""
+        # The longer nothing was heard before the call went out, the less the past counts.
+        faded = 1 - math.exp(-max(0.0, sent - self._updated) / STALE_SECONDS)
+        weight, self._updated = max(faded, 1 / MEMORY), now
+        self.success_rate += weight * ((latency is not None) - self.success_rate)
+        if latency is not None:
+            self._samples += 1
+            weight = max(weight, 1 / self._samples)
+            self._log_latency += weight * (math.log(latency + NEGLIGIBLE) - self._log_latency)
+            self.slowest = max(latency, self.slowest * SLOWEST_DECAY)
+
+    def error_penalty(self) -> float:
+        return max(LOWEST_SUCCESS_RATE, self.success_rate) ** -ERROR_WEIGHT
+
+
+class TrackRecord(Constraint):
+    """As a constraint it holds nothing back, and only hears how each call ends."""
+
+    def __init__(self, slots: Semaphore, log: OutageLog) -> None:
+        self._running, self._log = slots.running, log
+        self.averages = Averages()
+        self.is_down = False
+        self._backoff = Backoff(FIRST_PROBE_GAP, LONGEST_PROBE_GAP)
+        self._cause, self._down_since = "", 0.0
+        self._probing_since = math.inf
+        self._window = math.inf  # the most calls in flight, during a slow start
+        self._failures = 0  # in a row
+        self._overdue = math.inf  # seconds after which a call is taken to hang
+        self._last_active = self._last_success = -math.inf
+        self._newest_success = -math.inf  # when that call was sent
+        self._written_off: set[Ticket] = set()  # still in flight, from before it recovered
+
+    @property
+    def load(self) -> int:
+        return len(self._running) - len(self._written_off)
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether its slow start allows no more calls."""
+        return self.load >= self._window
+
+    @property
+    def probe_gap(self) -> float:
+        return self._backoff.gap
+
+    def urgent_probe_wait(self, now: float) -> float:
+        """Seconds until it may have a request that no other endpoint can take."""
+        return max(0.0, self._backoff.wait(now) - self._backoff.gap * (1 - URGENT_PART))
+
+    def needs_a_call(self, now: float) -> bool:
+        """Whether it should have the next call, to see whether it has got better."""
+        if self.is_down:
+            return not self._backoff.wait(now)
+        return now - self._last_active > STALE_SECONDS + (self._overdue if self.load else 0)
+
+    def look_for_hang(self, others_slowest: float, now: float) -> None:
+        """A hung call fails only at its timeout, which may be minutes away."""
+        slowest = self.averages.slowest
+        if self.averages.latency is None:
+            slowest = max(slowest, others_slowest) if others_slowest else math.inf
+        self._overdue = HUNG_FACTOR * slowest
+        since = now - max(HUNG_SECONDS, self._overdue)
+        if self.is_down or self._last_success > since:
+            return
+        for count, call in enumerate(reversed(self._running), 1):
+            if call.latency is not None or call.began <= self._newest_success:
+                return
+            if count >= HUNG_CALLS and call.began < since:
+                self._go_down("does not answer", now)
+                return
+
+    def sent(self, now: float, is_probe: bool) -> None:
+        self._last_active = now
+        if is_probe:
+            self._report_outage(now)
+            self._probing_since = min(self._probing_since, now)
+            self._backoff.failed(now, now)  # until it succeeds, so that a probe may also hang
+        elif self.is_down:  # all are, and it takes its full share, so it needs no slow start
+            self._probing_since = math.inf
+
+    def released(self, ticket: Ticket, now: float) -> None:
+        if ticket in self._written_off:
+            self._written_off.remove(ticket)
+            return
+        outcome, latency = ticket.outcome, ticket.final_latency(now)
+        verdict = ticket.verdict if isinstance(ticket, BalancedTicket) else None
+        if outcome is None or (outcome is Outcome.IGNORE and latency < self._overdue):
+            return
+        self._last_active = now
+        answered = outcome is Outcome.SUCCESS and verdict is not Verdict.UNUSABLE
+        self.averages.add(latency if answered and verdict is None else None, ticket.began, now)
+        if answered:
+            self._succeeded(ticket, now)
+        elif self.is_down:
+            self._report_outage(now)
+        elif ticket.began >= self._newest_success:  # or else there is later and better news
+            self._failed(ticket, verdict, now)
+
+    def forked(self) -> None:
+        self._written_off = set()
+
+    def _succeeded(self, ticket: Ticket, now: float) -> None:
+        self._failures, self._last_success = 0, now
+        self._newest_success = max(self._newest_success, ticket.began)
+        self._backoff.succeeded()
+        self._window += 1  # which doubles it with each round of calls, as in TCP
+        if self.is_down:
+            self.is_down = False
+            self._written_off = {
+                call for call in self._running if call.latency is None and call.began < ticket.began
+            }
+            self._window = self.load + 2 if ticket.began >= self._probing_since else math.inf
+            self._log.up(now - self._down_since)
+
+    def _failed(self, ticket: Ticket, verdict: Verdict | None, now: float) -> None:
+        self._failures += 1
+        if ticket.unreachable:
+            self._go_down("cannot be reached", now)
+        elif self._failures >= FAILURES_IN_A_ROW or self._backoff.gap:  # or it has only just healed
+            self._go_down("fails" if verdict is None else "rejects its credentials", now)
+
+    def _go_down(self, cause: str, now: float) -> None:
+        self.is_down, self._cause, self._down_since = True, cause, now
+        self._probing_since = math.inf
+        self._backoff.failed(now, now)
+
+    def _report_outage(self, now: float) -> None:
+        """Not at once: a burst of errors is often followed by the slower successes around it."""
+        if now - self._down_since >= FIRST_PROBE_GAP:
+            self._log.down(self._cause, now)
