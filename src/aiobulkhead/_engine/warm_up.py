@@ -18,7 +18,7 @@ class WarmUp(Constraint):
         self.forked()
 
     def forked(self) -> None:
-        self.is_over = False
+        self.is_over = self.has_admitted = False
         self._deadline: float | None = None
         self._own_waits: dict[Ticket, float] = {}  # each call's max_wait, as its caller gave it
 
@@ -32,6 +32,9 @@ class WarmUp(Constraint):
             ticket.max_wait += self._deadline - now
             self._on_wait(now)
 
+    def admitted(self, ticket: Ticket, now: float) -> None:
+        self.has_admitted = True
+
     def end(self, now: float) -> None:
         """Each call that still waits has its own `max_wait` from now."""
         self.is_over = True
@@ -43,4 +46,4 @@ class WarmUp(Constraint):
 
     def restart(self) -> None:
         """The next call that is blocked begins another."""
-        self.is_over, self._deadline = False, None
+        self.is_over, self.has_admitted, self._deadline = False, False, None

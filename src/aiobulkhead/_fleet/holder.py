@@ -25,6 +25,10 @@ class Lease(Constraint, ABC):
     def needs_thread(self, thread: int) -> bool:
         return self.holder.renewing_thread() == thread
 
+    def waits_for_hand_over(self, now: float) -> bool:
+        """Whether a waiter lacks only what other processes hold and are not using."""
+        return False
+
     @abstractmethod
     def in_demand(self, now: float) -> bool:
         """Whether calls have wanted it lately."""
@@ -118,8 +122,12 @@ class LeaseHolder:
                     lease.accept(grant, sent, now)
 
         self._update(apply)
+        if (warm_up := self.warm_up) is None or warm_up.is_over:
+            return
         # The waiters have now been served, and any who need a larger share have said so.
-        if not (self._report_is_stale or any(g["recovering"] or g["moving"] for g in grants)):
+        if self._report_is_stale or any(grant["recovering"] or grant["moving"] for grant in grants):
+            return
+        if warm_up.has_admitted or not any(lease.waits_for_hand_over(now) for lease in self.leases):
             self.end_warm_up(now)
 
     def end_warm_up(self, now: float) -> None:

@@ -142,6 +142,10 @@ class QuotaLease(QuotaConstraint, Lease):
     def in_demand(self, now: float) -> bool:
         return self._costs.has_recent_calls(now)
 
+    def waits_for_hand_over(self, now: float) -> bool:
+        tokens = self._bucket.level
+        return tokens < self._awaited_cost() <= tokens + self._tokens_elsewhere
+
     def starved(self, now: float) -> bool:
         self._refill(now)
         delayed_lately = now - self._delayed_at < self._terms.renew_interval
