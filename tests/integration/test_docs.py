@@ -14,7 +14,7 @@ from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_BY_HEAVY_TESTS = {"recipes.md"}
+RUN_BY_HEAVY_TESTS = {"recipes.md", "workers.md"}
 PAGES_TO_RUN = [
     page for page in PAGES if CODE.search(page.read_text()) and page.name not in RUN_BY_HEAVY_TESTS
 ]

@@ -27,7 +27,7 @@ from .servers import ROOT
 from .worker_tasks import ask
 
 WORKERS = 4
-QUOTA = Quota(30, per=1)  # which the three workers that are left can still use up
+QUOTA = Quota(20, per=1)  # which the three workers that are left can still use up
 
 
 class Job(NamedTuple):

@@ -223,3 +223,41 @@ async def test_eight_real_processes_use_the_quota_through_a_kill_and_a_restart(s
         # The figures settle as the run goes on; a fleet that had lost a share would not get there.
         await until(lambda: provider.since(first)[0] >= 0.95 and provider.since(first)[1] < 0.01)
         assert provider.since(first)[0] <= 1
+
+
+async def test_a_late_refund_returns_nothing_that_the_refill_has_replaced(fleet):
+    process = await fleet.join(quotas=[Quota(1000, per=0.5, unit="tokens")])
+    async with process.bulkhead.acquire(cost=1000) as permit:
+        await asyncio.sleep(0.6)
+        began = time.monotonic()
+        await spend(process, 1000)
+        permit.charge(0)
+    await spend(process, 1000)
+    assert time.monotonic() - began >= 0.49
+
+
+async def test_a_late_refund_counts_in_full_though_the_share_has_shrunk(fleet):
+    first = await fleet.join(quotas=DAILY)
+    async with first.bulkhead.acquire(cost=900) as permit:
+        second = await fleet.join(quotas=DAILY)
+        await first.renewals(8)  # its large cost is forgotten
+        await spend(second, 10)
+        permit.charge(100)
+    await first.renewals(2)
+    await first.leave()
+    assert await drain(second, at_least=890) == 890
+
+
+async def test_a_light_processs_late_refunds_go_to_those_that_wait(fleet):
+    """Its own bucket is full again by then, but the fleet's never has been."""
+    quotas = [Quota(20_000, per=10, unit="tokens")]
+    light, busy = [await fleet.join(quotas=quotas) for _ in range(2)]
+    busy.work(2, lambda: asyncio.sleep(0), cost=100)
+    await until(lambda: busy.served >= 190)
+    async with light.bulkhead.acquire(cost=1000) as permit:
+        await asyncio.sleep(1)  # in which the fleet gains twice that
+        before, began = busy.served, time.monotonic()
+        permit.charge(0)
+    await light.renewals(3)
+    await light.leave()
+    await until(lambda: 100 * (busy.served - before) - 2000 * (time.monotonic() - began) >= 700)
