@@ -4,10 +4,12 @@ import asyncio
 import json
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import formatdate
+from itertools import count
 from random import Random
 
 import httpx
@@ -75,13 +77,113 @@ class FixedWindow:
         return (math.ceil(total / self.limit) - 1) * self.period
 
 
+@dataclass
+class AlignedWindow(FixedWindow):
+    """Opens on the clock's beat, whenever its first request comes."""
+
+    @property
+    def reset(self):
+        return self.period - (time.monotonic() + 1e-6) % self.period
+
+    @property
+    def remaining(self):
+        return self.limit - self.used * (time.monotonic() < self.ends - 1e-5)
+
+    def take(self, cost):
+        self.used, self.ends = self.limit - self.remaining + cost, time.monotonic() + self.reset
+
+
+@dataclass
+class SlidingWindow:
+    """The last window's count fades evenly during this one."""
+
+    limit: int
+    period: float
+    refusals_count: bool = False
+    counts: dict = field(default_factory=dict)
+
+    @property
+    def reset(self):
+        return self.period - time.monotonic() % self.period
+
+    @property
+    def remaining(self):
+        return max(0, math.floor(self.limit - self._used_at(time.monotonic()) + 1e-6))
+
+    def wait(self, cost):
+        now, step = time.monotonic(), self.period / self.limit / 10
+        return next(
+            n * step for n in count() if self._used_at(now + n * step) + cost <= self.limit + 1e-6
+        )
+
+    def take(self, cost):
+        window = time.monotonic() // self.period
+        self.counts[window] = self.counts.get(window, 0) + cost
+
+    def _used_at(self, now):
+        window, elapsed = divmod(now, self.period)
+        fading = self.counts.get(window - 1, 0) * (1 - elapsed / self.period)
+        return self.counts.get(window, 0) + fading
+
+
+@dataclass
+class SlidingLog:
+    """What a request spends comes back one period later."""
+
+    limit: int
+    period: float
+    resets_with_oldest: bool = False  # or else the stated reset is when all of it is back
+    spent: deque = field(default_factory=deque)
+
+    @property
+    def reset(self):
+        if self.remaining == self.limit:
+            return 0
+        return self.spent[0 if self.resets_with_oldest else -1][0] - time.monotonic()
+
+    @property
+    def remaining(self):
+        while self.spent and self.spent[0][0] <= time.monotonic() + 1e-6:
+            self.spent.popleft()
+        return self.limit - sum(cost for _, cost in self.spent)
+
+    def wait(self, cost):
+        room, ready = self.remaining, time.monotonic()
+        for back_at, amount in self.spent:
+            if room >= cost:
+                break
+            room, ready = room + amount, back_at
+        return ready - time.monotonic()
+
+    def take(self, cost):
+        self.spent.append((time.monotonic() + self.period, cost))
+
+
+@dataclass
+class WithHidden:
+    """A quota that the headers state, and another that they do not."""
+
+    stated: TokenBucket
+    hidden: TokenBucket | FixedWindow
+
+    def __getattr__(self, name):
+        return getattr(self.stated, name)
+
+    def wait(self, cost):
+        return max(self.stated.wait(cost), self.hidden.wait(1))
+
+    def take(self, cost):
+        self.stated.take(cost)
+        self.hidden.take(1)
+
+
 def _named(pattern, quota, reset):
     figures = {"limit": quota.limit, "remaining": quota.remaining, "reset": reset}
     return {pattern.format(name): str(figure) for name, figure in figures.items()}
 
 
 def openai(quota, unit="tokens"):
-    minutes, seconds = divmod(quota.reset, 60)
+    minutes, seconds = divmod(max(0, quota.reset), 60)
     return _named(f"x-ratelimit-{{}}-{unit}", quota, f"{minutes:.0f}m{seconds:.3f}s")
 
 
@@ -110,10 +212,47 @@ def shopify(quota):
     return {"X-Shopify-Shop-Api-Call-Limit": f"{quota.limit - quota.remaining}/{quota.limit}"}
 
 
-def ietf(quota):
+def ietf(quota, policy="default"):
     return {
-        "RateLimit": f'"default";r={quota.remaining};t={math.ceil(quota.reset)}',
-        "RateLimit-Policy": f'"default";q={quota.limit};w={quota.period}',
+        "RateLimit": f'"{policy}";r={quota.remaining};t={math.ceil(quota.reset)}',
+        "RateLimit-Policy": f'"{policy}";q={quota.limit};w={quota.period}',
+    }
+
+
+def early_ietf(quota):
+    return _named("RateLimit-{}", quota, math.ceil(quota.reset))
+
+
+def x(quota):
+    return _named("x-rate-limit-{}", quota, math.ceil(provider_time() + quota.reset))
+
+
+def epoch_milliseconds(quota):
+    return _named("X-RateLimit-{}", quota, math.ceil(1000 * (provider_time() + quota.reset)))
+
+
+def reddit(quota):
+    figures = {"used": quota.limit - quota.remaining, "remaining": float(quota.remaining)}
+    figures["reset"] = math.ceil(quota.reset)
+    return {f"x-ratelimit-{name}": str(figure) for name, figure in figures.items()}
+
+
+def without_reset(suffix):
+    """Mistral's for `req-minute`, and older Azure's for `requests`."""
+    return lambda quota: {
+        f"x-ratelimit-limit-{suffix}": str(quota.limit),
+        f"x-ratelimit-remaining-{suffix}": str(quota.remaining),
+    }
+
+
+def cerebras(quota):
+    return _named("x-ratelimit-{}-tokens-minute", quota, f"{quota.reset:.3f}")
+
+
+def docker_hub(quota):
+    return {
+        "ratelimit-limit": f"{quota.limit};w={quota.period}",
+        "ratelimit-remaining": f"{quota.remaining};w={quota.period}",
     }
 
 
@@ -132,6 +271,7 @@ class Provider:
     latency: float = 0.1
     refusal: int = 429
     retry_after: bool = False
+    retry_info: bool = False  # Gemini's, in the body
     rng: Random = field(default_factory=lambda: Random(0))
     served: int = 0
     refused: int = 0
@@ -142,8 +282,12 @@ class Provider:
         cost = self.cost(len(request.content) // 4)
         if wait := self.quota.wait(cost):
             self.refused += 1
+            if getattr(self.quota, "refusals_count", False):
+                self.quota.take(cost)
             asked = {"Retry-After": str(math.ceil(wait))} if self.retry_after else {}
-            return self._respond(self.refusal, self.headers(self.quota) | asked)
+            details = [{"retryDelay": f"{math.ceil(wait)}s"}]
+            body = {"error": {"details": details}} if self.retry_info else None
+            return self._respond(self.refusal, self.headers(self.quota) | asked, body)
         self.quota.take(cost)
         headers, size = self.headers(self.quota), self.rng.lognormvariate(-0.125, 0.5)
         await asyncio.sleep(self.latency * size)
@@ -152,8 +296,9 @@ class Provider:
         self.served, self.charged = self.served + 1, self.charged + cost + self.output * size
         return self._respond(200, headers)
 
-    def _respond(self, status, headers):
-        return httpx.Response(status, headers=headers | {"Date": formatdate(provider_time())})
+    def _respond(self, status, headers, body=None):
+        headers = {"Date": formatdate(provider_time())} | headers
+        return httpx.Response(status, headers=headers, json=body)
 
 
 def client_of(handler, **options):

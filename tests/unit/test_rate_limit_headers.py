@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiobulkhead._http.rate_limits.headers import Unit, readings
 from aiobulkhead._http.rate_limits.request import Request, key_digest, model_of
+from aiobulkhead._outcomes.quota_headers import Unit, readings
 from aiobulkhead._outcomes.waits import retry_after
 
 DATE, EPOCH = "Mon, 01 Jan 2001 00:00:00 GMT", 978307200  # far from our own clock
@@ -101,5 +101,5 @@ def test_model_is_the_bodys_or_azures_deployment():
 
 
 def test_an_image_weighs_far_less_than_its_bytes():
-    request = Request.of(b'{"url": "data:image/png;base64,%b"}' % (b"A" * 10**6))
+    request = Request(b'{"url": "data:image/png;base64,%b"}' % (b"A" * 10**6))
     assert 1000 <= request.weight(Unit.INPUT_TOKENS) < 1100

@@ -36,7 +36,7 @@ async def test_whole_window_goes_at_once_and_the_next_request_waits_for_its_end(
     client, _ = client_of(provider)
     await client.get("/")
     assert await seconds(*(client.get("/") for _ in range(19))) < 0.5
-    assert 29 < await seconds(client.get("/another/route")) < 31
+    assert 29 < await seconds(client.get("/")) < 31
     assert provider.refused == 0
 
 
@@ -91,9 +91,10 @@ async def test_quota_that_has_run_out_does_not_stop_the_others(headers, spent, o
 
 
 @on_virtual_time
-async def test_resource_covers_the_unseen_routes_of_its_section():
+async def test_first_request_of_an_unseen_route_goes_out_and_its_refusal_holds_the_next():
     client, _ = client_of(Provider(FixedWindow(1, 60), servers.github, refusal=403))
     await client.get("/repos/one/issues")
+    assert (await client.get("/repos/two/pulls")).status_code == 403
     assert await seconds(client.get("/repos/two/pulls")) > 55
 
 

@@ -8,8 +8,7 @@ from .._bulkhead import runtime_of
 from .._group import BulkheadGroup
 from .._permit import Cost
 from .._runtime.runtime import Runtime
-from .rate_limits.headers import Unit
-from .rate_limits.request import Request
+from .rate_limits import estimated_tokens
 
 TOKENS = "tokens"  # the one unit that an adapter can estimate by itself
 
@@ -52,5 +51,5 @@ class Costs:
 
 def _estimate(body: bytes | None, bursts: Mapping[str, float]) -> dict[str, float]:
     """It is only a guess, so one that could never fit takes the whole burst and is not refused."""
-    tokens = Request.of(body).weight(Unit.TOKENS) if body else 0.0
+    tokens = estimated_tokens(body) if body else 0.0
     return {unit: min(tokens, burst) for unit, burst in bursts.items() if unit.lower() == TOKENS}

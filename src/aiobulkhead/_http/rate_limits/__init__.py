@@ -1,10 +1,17 @@
-"""Following the quotas that a server states in its responses' headers.
+"""Following the quotas that a server states, and the ones that only its refusals show.
 
-headers.py reads them and request.py sizes a request. A `Budget` follows one quota, an `Account`
-has the budgets of one API key and model, and a `Claim` joins a request to its account and to the
-engine. Only claim.py reads a clock.
+A request has a *scope*: its key, model, route and ids. What a reply says holds for its own scope,
+and for others only on evidence.
+
+claim.py     joins a request to the engine, and is the only module that reads a clock
+host.py      takes in each reply, and decides what the concurrency policy hears of it
+account.py   the scopes of one key and model, and what is presumed of those not yet seen
+sharing.py   decides which scopes spend the same quota
+budget.py    one stated quota; `refills/` has a model for each way in which a quota comes back
+throttle.py  a limit that no header states: pauses and pacing
 """
 
 from .claim import Claim, follow
+from .request import estimated_tokens
 
-__all__ = ["Claim", "follow"]
+__all__ = ["Claim", "estimated_tokens", "follow"]

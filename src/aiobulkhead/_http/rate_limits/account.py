@@ -1,150 +1,135 @@
-"""The quotas of one API key and model on one host, and the routes that spend each."""
+"""The scopes of one API key and model on one host, and what holds each of them."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections import OrderedDict
 from typing import NamedTuple, TypeVar
 
-from ..._policies.pacing import Pacer
-from .bucket import Bucket
-from .budget import Budget
-from .headers import Reading, Scope
-from .request import Request
-from .window import Window
+from .hold import Hold
+from .scope import ACCOUNT_DEPTH, ROUTE_DEPTH, Kind, Path, Scope, ScopeGroup
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-MOST_BUDGETS, MOST_ROUTES = 64, 256
-_SECTION = re.compile(r"(?:/api|/v\d+)*(/[^/]*)")
-_ANY_ROUTE = ""
+# What an account remembers. The entries that were used longest ago are forgotten.
+MOST_ROUTES = 256  # scopes with no id
+MOST_IDS = 4096  # scopes with an id and a quota or a pause of their own
+MOST_PLAIN_IDS = 64  # scopes with an id, that are like the others on their route
+MOST_GROUPS = 1024
 
 
-class Answer(NamedTuple):
-    status: int
-    overload: bool
-    readings: Sequence[Reading]
-    asked: float | None  # seconds of Retry-After
+class Presumption(NamedTuple):
+    limit: Hold
+    group: ScopeGroup  # whose other members have shown it
 
 
 class Account:
-    def __init__(self, owner: str) -> None:
-        self._owner = owner  # ends each label
-        self._budgets: dict[tuple[str, float], Budget] = {}
-        self._by_route: dict[str, list[Budget]] = {}  # and by section, and for any route
-        self._in_flight: dict[Request, tuple[str, list[Budget]]] = {}
-        self._pacer = Pacer()
+    def __init__(self, owner: str, above: list[ScopeGroup]) -> None:
+        """`owner` ends each label. `above` has the groups of its key and of its host."""
+        self.owner, self._above = owner, above
+        self.held_until = -math.inf  # the end of the longest wait that a reply has left
+        self._routes: OrderedDict[Path, Scope] = OrderedDict()
+        self._ids: OrderedDict[Path, Scope] = OrderedDict()
+        self._plain_ids: OrderedDict[Path, Scope] = OrderedDict()
+        self._busy: dict[Path, Scope] = {}  # with requests in flight, so never forgotten
+        self._groups: OrderedDict[Path, ScopeGroup] = OrderedDict()
 
-    def wait(self, route: str, request: Request, now: float) -> tuple[float, str]:
-        """Seconds until `request` may go, and the label of what holds it longest."""
-        waits = [(budget.wait(request, now), budget.label) for budget in self._budgets_of(route)]
-        return max([*waits, (self._pacer.wait(now), f"pace{self._owner}")])
+    def find(self, path: Path) -> Scope | None:
+        if len(path) == ROUTE_DEPTH:
+            return self._routes.get(path) or self._busy.get(path)
+        return self._ids.get(path) or self._busy.get(path) or self._plain_ids.get(path)
 
-    def least_wait(self, route: str, request: Request, now: float) -> float:
-        budgets = self._budgets_of(route)
-        waits = (wait for b in budgets if (wait := b.wait(request, now)) and b.is_certain(now))
-        return max([*waits, self._pacer.wait(now)])
+    def stands_apart(self, path: Path) -> bool:
+        """Whether an id has shown a limit of its own, on a route whose other ids share one."""
+        scope, route = self._ids.get(path), self._groups.get(path[:ROUTE_DEPTH])
+        return bool(scope and route and any(map(route.presumed, tuple(scope.separate))))
 
-    def sent(self, route: str, request: Request, now: float) -> None:
-        request.sent = now
-        budgets = list(self._budgets_of(route))
-        self._in_flight[request] = route, budgets
-        self._pacer.sent(now)
-        for budget in budgets:
-            budget.spend(request)
+    def busy_scopes(self) -> list[Scope]:
+        return list(self._busy.values())
 
-    def unsent(self, request: Request) -> None:
-        for budget in self._in_flight.get(request, ("", []))[1]:
-            budget.refund(request)
+    def enter(self, path: Path) -> Scope:
+        """The scope of a request that goes out."""
+        scope = self._busy[path] = self.find(path) or Scope(path, f"first request{self.owner}")
+        return scope
 
-    def ended(self, request: Request, now: float) -> None:
-        request.answered, request.ended = True, now
-        self._in_flight.pop(request, None)
-
-    def answered(self, request: Request, answer: Answer, now: float) -> bool:
-        """Whether the response is a refusal that a quota explains."""
-        if request not in self._in_flight:
-            return False
-        request.answered = True
-        route, presumed = self._in_flight[request]
-        status, overload, readings, asked = answer
-        refused = request.refused = status == 429 or (overload and status in (403, 503))
-        stated = [(self._budget_for(each, request, asked), each) for each in readings]
-        if stated:
-            self._map(route, [budget for budget, _ in stated], readings[0].scope)
-        elif status < 300 and presumed:
-            # Some servers state a quota only when they refuse, so one's own route keeps it a while.
-            known = [b for b in self._by_route.get(route, ()) if not b.is_stale(now)]
-            remember(self._by_route, route, known, MOST_ROUTES)
-        for budget, reading in stated:
-            budget.read(reading, request, now)
-        for budget in presumed:
-            if refused or budget not in self._budgets_of(route):
-                budget.refund(request)
-            elif all(budget is not each for each, _ in stated):
-                budget.passed(request)
-        if not (refused or overload):
-            self._pacer.accepted(request.sent, now)
-        return refused and overload and self._explain(request, stated, asked, now)
-
-    def _explain(
-        self,
-        request: Request,
-        stated: list[tuple[Budget, Reading]],
-        asked: float | None,
-        now: float,
-    ) -> bool:
-        if not stated:
-            paced = self._pacer.gap > 0
-            self._pacer.refused(request.sent, asked, now)
-            return paced
-        if spent := [(b, reading) for b, reading in stated if b.explains(reading, request)]:
-            for budget, reading in spent:
-                budget.close(reading, request, asked, now)
-            return True
-        for budget, reading in stated:
-            if asked and reading.no_bursts and isinstance(budget, Bucket):
-                budget.smooth(now)
-        return False
-
-    def _budgets_of(self, route: str) -> list[Budget]:
-        if (budgets := self._by_route.get(route)) is not None:
-            return budgets
-        return self._by_route.get(_section(route)) or self._by_route.get(_ANY_ROUTE, [])
-
-    def _budget_for(self, reading: Reading, request: Request, asked: float | None) -> Budget:
-        # Endpoints that state different limits under one name have a quota each.
-        key = reading.name, 0 if math.isnan(reading.limit) else reading.limit
-        budget, label = self._budgets.get(key), f"{reading.name}{self._owner}"
-        # A bucket would have room for a small request long before it is full.
-        small = reading.remaining < request.weight(reading.unit) < reading.limit / 4
-        if not reading.steady or (small and asked and 1 < reading.reset <= asked):
-            budget = budget if isinstance(budget, Window) else Window(label, reading)
-        return remember(self._budgets, key, budget or Bucket(label, reading), MOST_BUDGETS)
-
-    def _map(self, route: str, budgets: list[Budget], scope: Scope) -> None:
-        if self._by_route.get(route) == budgets:
+    def leave(self, scope: Scope) -> None:
+        """Its last request in flight has ended."""
+        path = scope.path
+        self._busy.pop(path, None)
+        if len(path) == ROUTE_DEPTH:
+            remember(self._routes, path, scope, MOST_ROUTES)
             return
-        places = [route, _section(route), _ANY_ROUTE]
-        for place in places[: {Scope.ROUTE: 1, Scope.SECTION: 2, Scope.HOST: 3}[scope]]:
-            remember(self._by_route, place, budgets, MOST_ROUTES)
-        for request, (its_route, paid) in self._in_flight.items():  # sent before this was known
-            for budget in self._budgets_of(its_route):
-                if budget not in paid:
-                    paid.append(budget)
-                    budget.adopt(request)
+        presumed = [each.limit for each in self.presumed(path).values()] if scope.limits else []
+        if scope.pause or any(limit not in presumed for limit in scope.limits.values()):
+            self._plain_ids.pop(path, None)
+            remember(self._ids, path, scope, MOST_IDS)
+        else:
+            self._ids.pop(path, None)
+            remember(self._plain_ids, path, scope, MOST_PLAIN_IDS)
+
+    def groups(self, path: Path) -> list[ScopeGroup]:
+        """All that a scope belongs to, the narrowest first. Those that are missing are made."""
+        groups = []
+        for depth in range(len(path) - 1, ACCOUNT_DEPTH - 1, -1):
+            group = self._groups.get(name := path[:depth]) or ScopeGroup(depth)
+            groups.append(remember(self._groups, name, group, MOST_GROUPS))
+        return groups + self._above
+
+    def presumed(self, path: Path) -> dict[Kind, Presumption]:
+        """What a scope is presumed to spend, since others of its groups do."""
+        found: dict[Kind, Presumption] = {}
+        narrower: list[ScopeGroup] = []
+        for depth in range(len(path) - 1, ACCOUNT_DEPTH - 1, -1) if self._groups else ():
+            if (group := self._groups.get(path[:depth])) is None:
+                continue
+            for kind in group.consensus:
+                if kind in found or (limit := group.presumed(kind)) is None:
+                    continue
+                if all(each.allows(kind, limit) for each in narrower):
+                    found[kind] = Presumption(limit, group)
+            narrower.append(group)
+        return found
+
+    def limits_of(
+        self, path: Path, scope: Scope | None
+    ) -> tuple[dict[Kind, Hold], ScopeGroup | None]:
+        """What a request spends, and the group that it scouts for if all of that is a guess."""
+        if scope and scope.answers and len(path) == ROUTE_DEPTH:
+            return scope.limits, None
+        limits, guessed_by = dict(scope.limits) if scope else {}, None
+        for kind, (limit, group) in self.presumed(path).items():
+            if group.is_of_ids:
+                if not (scope and kind in scope.separate):
+                    limits[kind] = limit
+            elif not (scope and scope.answers):
+                limits[kind], guessed_by = limit, guessed_by or group
+        return limits, guessed_by
+
+    def merge(self, kind: Kind, old: Hold, new: Hold) -> list[Scope]:
+        """Make the groups take `new` for `old`. Returns the scopes that still spend `old`."""
+        for group in *self._groups.values(), *self._above:
+            if group.latest.get(kind) is old:
+                group.latest[kind] = new
+            if (consensus := group.consensus.get(kind)) and consensus.limit is old:
+                consensus.limit = new
+        tables = self._routes, self._ids, self._plain_ids, self._busy
+        return [each for table in tables for each in table.values() if each.limits.get(kind) is old]
+
+    def extent(self, path: Path, hold: Hold) -> Path:
+        """The widest part of a route that `hold` holds as a whole."""
+        for limit, group in self.presumed(path).values():
+            if limit is hold:
+                for depth in range(ROUTE_DEPTH, group.depth):
+                    wider = self._groups.get(path[:depth])
+                    if wider and any(wider.presumed(kind) is hold for kind in wider.consensus):
+                        return path[:depth]
+                return path[: max(ROUTE_DEPTH, group.depth)]
+        return path
 
 
-def remember(recent: dict[K, V], key: K, value: V, most: int) -> V:
+def remember(recent: OrderedDict[K, V], key: K, value: V, most: int) -> V:
     """Store `value` as the newest entry, and drop the oldest beyond `most`."""
-    recent.pop(key, None)
     recent[key] = value
+    recent.move_to_end(key)
     if len(recent) > most:
-        del recent[next(iter(recent))]
+        recent.popitem(last=False)
     return value
-
-
-def _section(route: str) -> str:
-    """`/search` for `GET /api/v3/search/issues`."""
-    found = _SECTION.match(route.partition(" ")[2])
-    return found[1] if found else "/"

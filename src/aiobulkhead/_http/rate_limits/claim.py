@@ -1,24 +1,22 @@
 """A request's claim on its host's quotas, as a constraint that the engine consults."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping
 
 from ..._engine.constraint import Constraint, Slots
 from ..._engine.limiter import Limiter
 from ..._engine.ticket import Ticket
-from ..._outcomes.evidence import lower_case
-from ..._outcomes.waits import LONGEST_PAUSE, retry_after
+from ..._outcomes.evidence import evidence_of_response, lower_case
+from ..._outcomes.quota_headers import readings
+from ..._outcomes.waits import LONGEST_PAUSE, asked_wait
 from ..._types import Outcome, Reason
-from ..pause import pause
-from ..routes import Routes
-from .account import Account, Answer
-from .headers import readings
+from .budget import LONGEST_WAIT
+from .hold import Hold
+from .host import Answer, Errand, HostQuotas
 from .request import Request, key_digest, model_of
+from .scope import Path, path_of
 
-MOST_ACCOUNTS = 1024  # on one host; the one used longest ago is forgotten
-ROUTE_WORDS = 1000  # that are remembered for one host, to tell its routes from its ids
+MOST_ACCOUNTS = 1024  # pairs of key and model on one host; the one used longest ago is forgotten
 
 
 def follow(
@@ -28,56 +26,34 @@ def follow(
     headers: Mapping[str, str],
     body: bytes,
 ) -> "Claim":
-    """What makes a request wait for its quotas. `target` is the path and the query."""
-    if (host := _host_of(limiter)) is None:
-        limiter.add_constraint(new := _Host())
-        host = _host_of(limiter) or new  # if threads race to add one, all take the first
-    account = host.account(key_digest(target, headers), model_of(target, body))
-    route = host.routes.kind(method, target.partition("?")[0])
-    return Claim(limiter, host, account, route, Request.of(body))
+    """What makes a request wait for its quotas. `target` is the path and the query.
+
+    The claim spends nothing, and no quota knows of it, until it is admitted.
+    """
+    if (host := _quotas_of(limiter)) is None:
+        limiter.add_constraint(new := HostQuotas(MOST_ACCOUNTS))
+        host = _quotas_of(limiter) or new  # if threads race to add one, all take the first
+    path = path_of(host.routes, key_digest(target, headers), model_of(target, body), method, target)
+    return Claim(limiter, host, Errand(path, Request(body)), host.line_of(path))
 
 
-def _host_of(limiter: Limiter) -> "_Host | None":
-    return next((each for each in limiter.constraints if isinstance(each, _Host)), None)
-
-
-class _Host(Constraint):
-    """Holds no call back. It keeps the accounts with their bulkhead, and that in its group."""
-
-    def __init__(self) -> None:
-        self.routes = Routes(ROUTE_WORDS)
-        self.low_until = -math.inf
-        self._accounts: OrderedDict[tuple[str, str], Account] = OrderedDict()
-
-    def account(self, key: str, model: str) -> Account:
-        """Needs no lock: each step is atomic."""
-        if (account := self._accounts.get((key, model))) is None:
-            owner = "".join([model and f", model {model}", key and f", key #{key[:4]}"])
-            account = self._accounts.setdefault((key, model), Account(owner))
-            if len(self._accounts) > MOST_ACCOUNTS:
-                self._accounts.popitem(last=False)
-        with suppress(KeyError):
-            self._accounts.move_to_end((key, model))
-        return account
-
-    def pending(self, now: float) -> bool:
-        return now < self.low_until
-
-    def forked(self) -> None:
-        self._accounts = OrderedDict()  # their requests will never end here
+def _quotas_of(limiter: Limiter) -> HostQuotas | None:
+    return next((each for each in limiter.constraints if isinstance(each, HostQuotas)), None)
 
 
 class Claim(Constraint):
-    """Claims on one route of one account are equal, so their waiters form one line."""
+    """Claims on one route of one key and model are equal, so their waiters form one line.
+
+    A waiter that is held for its id alone moves to a line of that id.
+    """
 
     reason = Reason.QUOTA
 
-    def __init__(
-        self, limiter: Limiter, host: _Host, account: Account, route: str, request: Request
-    ) -> None:
-        self._limiter, self._host, self._account = limiter, host, account
-        self._route, self._request = route, request
-        self.line = account, route
+    def __init__(self, limiter: Limiter, host: HostQuotas, errand: Errand, line: Path) -> None:
+        self._limiter, self._host, self._errand = limiter, host, errand
+        self.line = host, line
+        self._holder: Hold | None = None  # what last delayed it
+        self._lane: Hashable = None
         self._explained = False
 
     def __eq__(self, other: object) -> bool:
@@ -87,40 +63,58 @@ class Claim(Constraint):
         return hash(self.line)
 
     def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
-        seconds, self.label = self._account.wait(self._route, self._request, now)
-        return seconds
+        self._lane = self.line, ticket.priority, ticket.kind  # the queue may part these
+        seconds, self._holder = self._host.longest_wait(self._errand, now, ticket.max_wait != 0)
+        return self._blame(self._holder, seconds)
 
     def least_wait(self, ticket: Ticket, now: float) -> float:
-        return self._account.least_wait(self._route, self._request, now)
+        max_wait = math.inf if ticket.max_wait is None else ticket.max_wait
+        seconds, holder = self._host.sure_wait(self._errand, now, max_wait)
+        return self._blame(holder, seconds)
+
+    def _blame(self, holder: Hold | None, seconds: float) -> float:
+        if holder is not None:
+            self.reason, self.label = holder.reason, holder.label
+        return seconds
+
+    def narrower(self) -> "Claim | None":
+        path, (_, line) = self._errand.path, self.line
+        if self._holder is None or line == path:
+            return None
+        extent = self._host.extent(path, self._holder)
+        if len(extent) <= len(line):
+            return None
+        return Claim(self._limiter, self._host, self._errand, extent)
+
+    def watch(self, wake: Callable[[], None]) -> bool:
+        if self._holder is not None:
+            self._holder.watch(self._lane, wake)
+        return self._holder is not None
 
     def admitted(self, ticket: Ticket, now: float) -> None:
-        self._account.sent(self._route, self._request, now)
+        self._host.sent(self._errand, now)
 
     def cancelled(self, ticket: Ticket, now: float) -> None:
-        self._account.unsent(self._request)
+        self._host.unsent(self._errand)
 
     def released(self, ticket: Ticket, now: float) -> None:
-        self._account.ended(self._request, now)
+        self._host.ended(self._errand, now)
 
     def answered(
         self, status: int, headers: Mapping[str, str], body: bytes, outcome: Outcome
     ) -> Outcome:
         """Learn from a response and the start of its body. Returns what the policy should hear."""
-        overload = outcome is Outcome.OVERLOAD
-        stated = readings(lower_case(headers))
-        # A longer Retry-After than usual is believed only as far as a reset bears it out.
-        longest = max([LONGEST_PAUSE, *(reading.reset for reading in stated)])
-        asked = retry_after(headers, longest=longest) if overload else None
-        answer = Answer(status, overload, stated, asked)
-        self._limiter.update(self._learn, answer)
-        if self._explained:
-            return Outcome.IGNORE  # a quota explains it, and holds back only those that it covers
-        if overload and (seconds := retry_after(headers, body)):
-            pause(self._limiter, seconds)
-        return outcome
+        if self._errand.request.sent == math.inf:  # a dry run let it past without counting it
+            return outcome
+        overload, headers = outcome is Outcome.OVERLOAD, lower_case(headers)
+        stated = readings(headers)
+        asked = asked_wait(evidence_of_response(status, headers, body)) if overload else None
+        if asked:  # a longer Retry-After than usual is believed only as far as a reset bears it out
+            borne_out = max([LONGEST_PAUSE, *(each.reset for each in stated)])
+            asked = min(asked, borne_out, LONGEST_WAIT)
+        self._limiter.update(self._learn, Answer(status, overload, headers, stated, asked))
+        # A refusal that its own scope's hold deals with is no reason to lower the host's limit.
+        return Outcome.IGNORE if self._explained else outcome
 
     def _learn(self, answer: Answer) -> None:
-        now = self._limiter.clock.monotonic()
-        self._explained = self._account.answered(self._request, answer, now)
-        wait, _ = self._account.wait(self._route, self._request, now)
-        self._host.low_until = max(self._host.low_until, now + wait)
+        self._explained = self._host.answered(self._errand, answer, self._limiter.clock.monotonic())

@@ -5,10 +5,10 @@ import math
 import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..._outcomes.evidence import estimate_tokens
-from .headers import Unit, printable
+from ..._outcomes.quota_headers import Unit, printable
 
 # Tokens that a reply is presumed to have until the quota shows. Its limit is often 20 times more.
 USUAL_OUTPUT = 256
@@ -50,30 +50,40 @@ def model_of(target: str, body: bytes) -> str:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """One request's size, and when it passed each stage."""
+    """One request's size, and how far it has got."""
 
-    prompt: float = 0
-    output_limit: float = 0
+    body: bytes = b""  # until it has been measured, or has ended
     sent: float = math.inf
+    serial: int = 0  # requests sent to its host before it
+    crowd: int = 0  # the most requests that were in flight when it was sent or answered
     answered: bool = False
     refused: bool = False
     ended: float = math.inf
-
-    @classmethod
-    def of(cls, body: bytes) -> "Request":
-        limit = _OUTPUT_LIMIT.search(body)
-        return cls(estimate_tokens(body), int(limit[1]) if limit else 0)
+    _size: tuple[float, float] | None = field(default=None, init=False)
 
     def weight(self, unit: Unit) -> float:
         """What it would cost by the provider's own rule. A budget learns how far off that is."""
+        if unit is Unit.REQUESTS:
+            return 1
+        prompt, output_limit = self._size or self._measure()
         match unit:
-            case Unit.REQUESTS:
-                return 1
             case Unit.TOKENS:
-                return max(1, self.prompt, self.output_limit)
+                return max(1, prompt, output_limit)
             case Unit.TOKENS_SUMMED:
-                return max(1, self.prompt + self.output_limit)
+                return max(1, prompt + output_limit)
             case Unit.INPUT_TOKENS:
-                return max(1, self.prompt)
+                return max(1, prompt)
             case Unit.OUTPUT_TOKENS:
-                return min(self.output_limit or USUAL_OUTPUT, USUAL_OUTPUT)
+                return min(output_limit or USUAL_OUTPUT, USUAL_OUTPUT)
+
+    def _measure(self) -> tuple[float, float]:
+        """Only a quota of tokens needs this, and it reads the whole body."""
+        limit = _OUTPUT_LIMIT.search(self.body)
+        self._size = estimate_tokens(self.body), int(limit[1]) if limit else 0
+        self.body = b""
+        return self._size
+
+
+def estimated_tokens(body: bytes) -> float:
+    """What most providers charge a request on arrival: its prompt or its output limit, if more."""
+    return Request(body).weight(Unit.TOKENS)

@@ -23,10 +23,6 @@ class Usage:
         self._steps: deque[float] = deque(maxlen=PRICE_STEPS)
 
     @property
-    def is_known(self) -> bool:
-        return bool(self._steps)
-
-    @property
     def is_shared(self) -> bool:
         return self.drain > SHARED * self.price
 
@@ -44,8 +40,14 @@ class Usage:
         self._weight, self._doubtful = self._weight * fading + weight, doubtful
         if alone and not doubtful and spent > 0:
             self._steps.append(spent / weight)
-        if self._weight:  # move only as far as the evidence forces
-            lowest, highest = self._spent / (self._weight + doubtful), self._spent / self._weight
-            drain = max(self._least_price, min(max(self.drain, lowest), highest))
-            self.price = min(drain, max(1.0, min(self._steps, default=1.0)))
-            self.drain = min(drain, self.price * MOST_PEERS)
+        if self._weight:
+            self.confine(self._spent / (self._weight + doubtful), self._spent / self._weight)
+
+    def confine(self, lowest: float, highest: float) -> None:
+        """The drain is between these. It moves only as far as that forces it."""
+        drain = max(self._least_price, min(max(self.drain, lowest), highest))
+        self.price = min(drain, max(1.0, min(self._steps, default=1.0)))
+        self.drain = min(drain, self.price * MOST_PEERS)
+
+    def forget_peers(self) -> None:
+        self.drain, self._spent = self.price, self.price * (self._weight + self._doubtful)
