@@ -38,7 +38,7 @@ class AutomaticMembership(Membership):
             with self._lock:
                 self._is_stopping, holders = False, list(self._holders)
         for holder in holders:
-            if (limiter := holder.limiter()) is not None and limiter.waiting:
+            if (limiter := holder.limiter()) is not None and limiter.wanted_by:
                 self._on_demand(holder)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from redis.exceptions import RedisError
 
 from .._runtime.tasks import cancel_and_wait
 from .ledger import Grant, RedisLedger
-from .renewer import CONNECTIONS, Batch, Renewer
+from .renewer import CONNECTIONS, RenewalBatch, Renewer
 
 NAME = "aiobulkhead lease renewer"
 TIMEOUT_STEPS = 10  # turns of the event loop that a request is sure to get
@@ -61,7 +61,7 @@ class TaskDriver:
             if renewer.settled:
                 self._settled.set()
 
-    async def _exchange(self, batches: list[Batch]) -> None:
+    async def _exchange(self, batches: list[RenewalBatch]) -> None:
         requests = [self.loop.create_task(self._send(batch), name=NAME) for batch in batches]
         try:
             # In steps, so that a stall of this event loop is not taken for an outage of Redis.
@@ -75,7 +75,7 @@ class TaskDriver:
         for request in requests:
             request.result()
 
-    async def _send(self, batch: Batch) -> None:
+    async def _send(self, batch: RenewalBatch) -> None:
         try:
             grants = await self._ledger.renew(batch.asks)
         except asyncio.CancelledError as error:
@@ -87,7 +87,7 @@ class TaskDriver:
         else:
             self.renewer.answered(batch, grants, time.monotonic())
 
-    def _failed(self, batch: Batch, error: BaseException) -> None:
+    def _failed(self, batch: RenewalBatch, error: BaseException) -> None:
         self.renewer.failed(batch, self._ledger.describe(error), time.monotonic())
 
     def _ended(self, task: asyncio.Task[None]) -> None:
@@ -150,7 +150,7 @@ class ThreadDriver:
         while renewer.abandoned:
             self._wake_ups.get()
 
-    def _exchange(self, batches: list[Batch]) -> None:
+    def _exchange(self, batches: list[RenewalBatch]) -> None:
         renewer, requests = self.renewer, [self._send(batch) for batch in batches]
         wait([reply for reply, _ in requests], renewer.timeout)
         for batch, (reply, thread) in zip(batches, requests, strict=True):
@@ -160,7 +160,7 @@ class ThreadDriver:
             else:
                 renewer.failed(batch, self._ledger.describe(error), time.monotonic())
 
-    def _send(self, batch: Batch) -> tuple[Future[list[Grant]], threading.Thread]:
+    def _send(self, batch: RenewalBatch) -> tuple[Future[list[Grant]], threading.Thread]:
         reply: Future[list[Grant]] = Future()
 
         def run() -> None:

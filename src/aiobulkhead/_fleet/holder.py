@@ -96,7 +96,7 @@ class LeaseHolder:
     def in_use(self, now: float) -> bool:
         if (limiter := self.limiter()) is None:
             return False
-        calls = limiter.in_flight or limiter.waiting
+        calls = limiter.in_flight or limiter.wanted_by
         return bool(calls) or any(lease.in_demand(now) for lease in self.leases)
 
     def report(self, now: float, leaving: bool) -> list[tuple[str, Ask]]:

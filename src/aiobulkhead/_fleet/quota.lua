@@ -125,6 +125,9 @@ local function renew_quota(key, ask, recovering)
     end
     fleet.tokens = fleet.tokens + refill(fleet, unheld(fleet), fleet.refilled)
     fleet.tokens, fleet.refilled = fleet.tokens + me.balance - ask.balance, now
+    if known and ask.leaving then -- its tokens are in the pool now
+      fleet.stock = math.max(0, fleet.stock - math.max(0, me.tokens))
+    end
     if ask.turn ~= me.turn or me.want == 0 then me.queued = now end
     if ask.want > 0 then me.active = now end
     me.serial, me.share, me.want, me.need = ask.serial, ask.share, ask.want, ask.need
@@ -139,7 +142,9 @@ local function renew_quota(key, ask, recovering)
         divide_quota(fleet, all)
       end)
     end
-    local most = math.max(room(fleet, unheld(fleet)), planning and fleet.burst - fleet.stock or 0)
+    -- The pool may fill the room that the holders leave empty. Without a new plan, `stock` is old.
+    local stock = fleet.stock + (planning and 0 or refill(fleet, WHOLE, fleet.planned))
+    local most = math.max(room(fleet, unheld(fleet)), recovering and 0 or fleet.burst - stock)
     fleet.tokens = math.min(fleet.tokens, most)
     local granted = planning and draw(fleet, me) or 0
     me.tokens, me.balance = me.tokens + granted, ask.balance + drawn + granted

@@ -205,7 +205,7 @@ class QuotaLease(QuotaConstraint, Lease):
     def _awaited_cost(self) -> float:
         """What the first waiter needs, or -inf if nobody waits."""
         limiter = self.holder.limiter()
-        return min(self._delayed_cost, self._fleet_burst) if limiter and limiter.waiting else -inf
+        return min(self._delayed_cost, self._fleet_burst) if limiter and limiter.wanted_by else -inf
 
     def _parts(self, amount: float) -> int:
         """The least share that has room for `amount`. Rounded down, so that thirds add up."""

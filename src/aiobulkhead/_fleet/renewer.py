@@ -24,7 +24,7 @@ WARNING_GAP = 60  # seconds between two warnings of late renewals
 
 
 @dataclass
-class Batch:
+class RenewalBatch:
     """One request to Redis."""
 
     holders: list[tuple[LeaseHolder, bool]] = field(
@@ -104,11 +104,11 @@ class Renewer:
             else max(0.0, due - now, self._began + self.terms.fast_interval - now)
         )
 
-    def begin_round(self, now: float) -> list[Batch]:
-        batches: list[Batch] = []
+    def begin_round(self, now: float) -> list[RenewalBatch]:
+        batches: list[RenewalBatch] = []
         for index, holder in enumerate(self._take_due(now)):
             if index % BATCH == 0:
-                batches.append(Batch())
+                batches.append(RenewalBatch())
             leaving = not self._is_needed(holder, now)
             batches[-1].holders.append((holder, leaving))
             batches[-1].asks += holder.report(now, leaving)
@@ -117,7 +117,7 @@ class Renewer:
         self.timeout = self.terms.timeout + TIME_A_LEDGER * sum(len(b.asks) for b in batches)
         return batches
 
-    def answered(self, batch: Batch, grants: Sequence[Grant], now: float) -> None:
+    def answered(self, batch: RenewalBatch, grants: Sequence[Grant], now: float) -> None:
         if self.abandoned:
             return
         remaining = iter(grants)
@@ -135,7 +135,7 @@ class Renewer:
             self._in_outage = False
             logger.info("shared limit %r: Redis is back", self._name)
 
-    def failed(self, batch: Batch, error: str, now: float) -> None:
+    def failed(self, batch: RenewalBatch, error: str, now: float) -> None:
         if self.abandoned:
             return
         if not self._in_outage:

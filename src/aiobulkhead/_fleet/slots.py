@@ -81,5 +81,5 @@ class SlotLease(Lease):
         """Slots to ask for: never more than the bulkhead's own limit would let it use."""
         if (limiter := self.holder.limiter()) is None:
             return 0
-        demand = self._demand.note(now, limiter.in_flight, limiter.waiting, missed)
+        demand = self._demand.note(now, limiter.in_flight, limiter.wanted_by, missed)
         return min(demand, limiter.slots.size)

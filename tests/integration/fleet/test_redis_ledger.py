@@ -219,3 +219,20 @@ async def test_no_token_is_lost_or_doubled_by_lost_replies_and_late_requests(red
     assert spent > 100
     left = json.loads(await redis.hget("quota", "fleet"))["tokens"]
     assert left == pytest.approx(1000 - spent, abs=0.1)
+
+
+@pytest.mark.parametrize("leavers_share", [0, 300_000])
+async def test_a_holder_that_leaves_takes_no_token_out_of_the_pool(redis, leavers_share):
+    """The pool holds more than the unheld parts have room for, as it does after a refund."""
+    now = (await redis.time())[0] * 1000
+    tokens, common = leavers_share / 1000, {"rate": 1e-6, "burst": 1000, "want": 0, "need": 0}
+    record = common | {"id": "a", "serial": 1, "held": leavers_share, "target": 0, "turn": 0}
+    record |= {"tokens": tokens, "balance": 0, "active": 0}
+    summary = common | {"holders": 2, "held": 1_000_000, "planned": now, "refilled": now, "debt": 0}
+    summary |= {"tokens": 600, "stock": 50 + tokens, "contended": False}
+    await redis.hset("quota", mapping={"a": json.dumps(record), "fleet": json.dumps(summary)})
+    ask = common | {"id": "a", "serial": 2, "leaving": True, "share": 0, "turn": 0}
+    ask |= {"tokens": 0, "balance": -tokens}
+    await RedisLedger(redis, "x", Terms(60, strict=False)).renew([("quota", ask)])
+    left = json.loads(await redis.hget("quota", "fleet"))["tokens"]
+    assert left == pytest.approx(600 + tokens, abs=0.1)

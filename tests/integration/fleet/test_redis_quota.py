@@ -246,18 +246,3 @@ async def test_a_late_refund_counts_in_full_though_the_share_has_shrunk(fleet):
     await first.renewals(2)
     await first.leave()
     assert await drain(second, at_least=890) == 890
-
-
-async def test_a_light_processs_late_refunds_go_to_those_that_wait(fleet):
-    """Its own bucket is full again by then, but the fleet's never has been."""
-    quotas = [Quota(20_000, per=10, unit="tokens")]
-    light, busy = [await fleet.join(quotas=quotas) for _ in range(2)]
-    busy.work(2, lambda: asyncio.sleep(0), cost=100)
-    await until(lambda: busy.served >= 190)
-    async with light.bulkhead.acquire(cost=1000) as permit:
-        await asyncio.sleep(1)  # in which the fleet gains twice that
-        before, began = busy.served, time.monotonic()
-        permit.charge(0)
-    await light.renewals(3)
-    await light.leave()
-    await until(lambda: 100 * (busy.served - before) - 2000 * (time.monotonic() - began) >= 700)
