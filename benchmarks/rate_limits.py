@@ -1,18 +1,27 @@
-"""Jobs against providers that state their quotas, on virtual time."""
+"""`respect_rate_limits=True`: jobs against simulated providers, and what a request costs."""
 
+import argparse
+import asyncio
 import logging
+import time
 from statistics import mean
 
+import httpx
+
+from aiobulkhead import Fixed
+from tests.support import quota_servers as servers
 from tests.support import virtual_time
-from tests.support.quota_servers import FAMILIES, generate
+from tests.support.quota_jobs import JOBS, Job
+from tests.support.quota_servers import FAMILIES, FixedWindow, TokenBucket, client_of, generate
 
 from . import report
 
 SEEDS, ITEMS = (1, 2), 1000
 ONLY_RETRY_AFTER = {"respect_rate_limits": False, "respect_retry_after": True}
+REQUESTS, REPEATS = 2000, 3  # of a measurement of CPU time, of which the best counts
 
 
-def figures(family: str, processes: int, **options: bool) -> str:
+def family_cell(family: str, processes: int, **options: bool) -> str:
     cases = [generate(family, seed, ITEMS) for seed in SEEDS]
     results = [virtual_time.run(case.run(processes, **options)) for case in cases]
     served, delay, waste = (
@@ -21,11 +30,84 @@ def figures(family: str, processes: int, **options: bool) -> str:
     return f"{served:.1%}, {delay:.2f}x, {waste:.1%}" if served > 0.9 else f"{served:.1%}"
 
 
-if __name__ == "__main__":
-    logging.getLogger("aiobulkhead").setLevel(logging.ERROR)
+def families() -> None:
     header = "provider", "one process", "four processes", "one, with only `respect_retry_after`"
     rows = [
-        (family, figures(family, 1), figures(family, 4), figures(family, 1, **ONLY_RETRY_AFTER))
-        for family in FAMILIES
+        (name, family_cell(name, 1), family_cell(name, 4), family_cell(name, 1, **ONLY_RETRY_AFTER))
+        for name in FAMILIES
     ]
     report.table("rate-limits", header, rows)
+
+
+def job_row(name: str, job: Job) -> list[object]:
+    least = virtual_time.run(job.least_time())
+    on, off = (virtual_time.run(job.run(respect_rate_limits=flag)) for flag in (True, False))
+    times = [f"{each.seconds:,.0f} s ({each.seconds / least:.2f}x)" for each in (on, off)]
+    counts = [f"{on.refused} / {off.refused:,}", f"{on.lost} / {off.lost}"]
+    return [name, sum(item.timed for item in job.items), f"{least:,.0f} s", *times, *counts]
+
+
+def providers() -> None:
+    header = "provider", "items", "least", "on", "off", "refused, on / off", "lost, on / off"
+    report.table("rate-limit-providers", header, [job_row(*each) for each in JOBS.items()])
+
+
+async def cpu_of_a_request(in_flight: int = 1, waiting_keys: int = 0, **options: bool) -> float:
+    """Seconds of CPU for each request of a key whose quota is ample, with the client's own."""
+    ample = TokenBucket(10**9, 3600)
+
+    async def handler(request: httpx.Request) -> httpx.Response:
+        if request.headers["api-key"] != "healthy":
+            spent = FixedWindow(10, 3600, time.monotonic() + 3600, used=10)
+            return httpx.Response(429, headers=servers.ietf(spent) | {"Retry-After": "3600"})
+        ample.take(100)
+        headers = servers.openai(ample)
+        await asyncio.sleep(0.1)
+        return httpx.Response(200, headers=headers)
+
+    fixed = {"policy": Fixed(), "initial_limit": 1000, "max_total": 1000}
+    client, _ = client_of(handler, **fixed, **options)
+
+    def post(key: object) -> "asyncio.Task[httpx.Response]":
+        body = {"model": "m", "max_tokens": 100}
+        return asyncio.create_task(client.post("/", headers={"api-key": str(key)}, json=body))
+
+    async def work() -> None:
+        for _ in range(REQUESTS // in_flight):
+            await post("healthy")
+
+    await asyncio.gather(*map(post, range(waiting_keys)))
+    waiters = [post(key) for key in range(waiting_keys)]
+    await asyncio.sleep(1)
+    began = time.process_time()
+    await asyncio.gather(*(work() for _ in range(in_flight)))
+    took = time.process_time() - began
+    assert not any(waiter.done() for waiter in waiters)
+    return took / REQUESTS
+
+
+def cost() -> None:
+    loads = {
+        "40 in flight, option off": {"in_flight": 40, "respect_rate_limits": False},
+        "40 in flight": {"in_flight": 40},
+        "400 in flight": {"in_flight": 400},
+        "40 in flight, and 1,000 keys waiting": {"in_flight": 40, "waiting_keys": 1000},
+    }
+    rounds = [
+        {name: virtual_time.run(cpu_of_a_request(**load)) for name, load in loads.items()}
+        for _ in range(REPEATS)
+    ]
+    best = {name: min(each[name] for each in rounds) for name in loads}
+    rows = [(name, f"{seconds / best['40 in flight']:.2f}x") for name, seconds in best.items()]
+    report.table("rate-limit-cost", ("load", "CPU time of a request"), rows)
+
+
+if __name__ == "__main__":
+    parts = {"families": families, "providers": providers, "cost": cost}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    logging.getLogger("aiobulkhead").setLevel(logging.ERROR)
+    for name, part in parts.items():
+        if only in (None, name):
+            part()

@@ -185,8 +185,8 @@ class Budget(Hold):
     def shows_others(self, sighting: Sighting) -> bool:
         """Whether less is left than the requests that we counted here can explain."""
         reckoning, sent = self.reckoning, sighting.request.sent
-        if reckoning.usage.is_shared:
-            return True
+        if reckoning.usage.is_shared and len(reckoning.unseen) > 1:
+            return True  # with several in flight, only the trend shows it
         ours = reckoning.unseen_weight * reckoning.usage.price
         if sighting.request.refused and reckoning.unit is Unit.REQUESTS:
             ours -= reckoning.usage.price

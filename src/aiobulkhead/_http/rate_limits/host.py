@@ -29,7 +29,7 @@ from .scope import (
 from .server_clock import ServerClock
 from .sharing import budget_to_join, parts_from, throttle_to_join
 from .sighting import Sighting
-from .throttle import Refusal, ScopePause, Throttle
+from .throttle import RATE_LIMIT_PAUSE, Refusal, ScopePause, Throttle
 
 ROUTE_WORDS = 1000  # that are remembered for one host, to tell its routes from its ids
 # Refusals of one scope, each between successes of others, after which its limit is its own. With
@@ -39,9 +39,6 @@ LONE_REFUSALS = 6
 # no more than a few scopes were refused, and the others sent a fair part. With a smaller part, a
 # rare route that happens to get through would hide a cap on concurrency from the policy.
 RECENT_REQUESTS, FEW_SCOPES, FAIR_PART = 128, 3, 0.1
-# A Retry-After of this many seconds is a sign of a rate limit, so the policy hears of it only if it
-# comes again. A cap on concurrency asks for less, since a slot is soon free.
-RATE_LIMIT_PAUSE = 10.0
 NOT_MODIFIED = 304  # a status that many APIs do not count
 
 
@@ -384,14 +381,14 @@ class HostQuotas(Constraint):
         throttle.refused(request, refusal)
         if refusal.asked and throttle.is_shared:
             scope.pause = scope.pause or ScopePause()
-            scope.pause.extend(refusal.until)
+            scope.pause.extend(refusal.until, now)
         if throttle.lone_refusals >= LONE_REFUSALS:
             own = self._set_apart(scope, errand.account, now)
             own.pacer, throttle.pacer, throttle.lone_refusals = throttle.pacer, own.pacer, 0
             throttle = own
         self._vote(errand, UNSTATED, throttle, groups, None, now)
         if throttle.waves == 1 and (refusal.asked or 0) >= RATE_LIMIT_PAUSE:
-            return True
+            return True  # the policy hears of it only if it comes again
         held = refusal.asked or throttle.pacer.wait(now)
         by_id = scope.answers > 0 and not throttle.is_shared
         return paced or (bool(held) and self._others_are_served(by_id))

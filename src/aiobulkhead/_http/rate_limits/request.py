@@ -9,21 +9,12 @@ from dataclasses import dataclass, field
 
 from ..._outcomes.evidence import estimate_tokens
 from ..._outcomes.quota_headers import Unit, printable
+from ..credentials import KEY_HEADERS, KEY_PARAMETERS
 
 # Tokens that a reply is presumed to have until the quota shows. Its limit is often 20 times more.
 USUAL_OUTPUT = 256
 
-_KEY_HEADERS = (
-    "authorization",
-    "api-key",
-    "x-api-key",
-    "x-goog-api-key",
-    "x-shopify-access-token",
-    "private-token",
-    "openai-organization",
-    "openai-project",
-)
-_KEY_IN_QUERY = re.compile(r"[?&](?:api_?key|access_token)=([^&]*)", re.IGNORECASE)
+_KEY_IN_QUERY = re.compile(rf"[?&](?:{'|'.join(KEY_PARAMETERS)})=([^&]*)", re.IGNORECASE)
 # These parts of AWS's and OAuth 1's credentials differ in every request.
 _SIGNATURE = re.compile(r"(?:signature|signedheaders|oauth_nonce|oauth_timestamp)=[^,]*", re.I)
 _SALT = secrets.token_bytes(16)  # so that a label cannot be used to test a guess at a key
@@ -35,7 +26,7 @@ _OUTPUT_LIMIT = re.compile(rb'"max_(?:completion_|output_)?tokens"\s*:\s*(\d{1,9
 
 def key_digest(target: str, headers: Mapping[str, str]) -> str:
     """Stands for the request's credentials, which are not kept. Empty if it has none."""
-    values = [headers.get(name, "") for name in _KEY_HEADERS] + _KEY_IN_QUERY.findall(target)
+    values = [headers.get(name, "") for name in KEY_HEADERS] + _KEY_IN_QUERY.findall(target)
     if not any(values):
         return ""
     text = _SIGNATURE.sub("", repr(values))

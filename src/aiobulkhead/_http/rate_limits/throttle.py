@@ -14,6 +14,9 @@ RAMP_STEP = 0.2
 RAMP_STEPS = 10  # after which the ramp is past any likely limit
 # Seconds for which a refusal with no Retry-After shows that the server is refusing now.
 REFUSING_FOR = 30.0
+# A Retry-After of this many seconds is a sign of a rate limit. A cap on concurrency asks for less,
+# since a slot is soon free.
+RATE_LIMIT_PAUSE = 10.0
 
 
 class ScopePause(Hold):
@@ -25,16 +28,28 @@ class ScopePause(Hold):
         super().__init__("")
         self._until = -math.inf
         self._sent = 0  # since then
+        self._served = 0  # since the last long pause
+        self._was_long = False
+        self._allowance = 0  # served between the last two long pauses
 
-    def extend(self, until: float) -> None:
-        self._until, self._sent = max(self._until, until), 0
+    def extend(self, until: float, now: float) -> None:
+        self._until, self._sent, self._allowance = max(self._until, until), 0, 0
+        self._was_long |= until - now >= RATE_LIMIT_PAUSE
+
+    def served(self) -> None:
+        self._served += 1
 
     def wait(self, request: Request, now: float, patient: bool) -> float:
         step = min(RAMP_STEPS, (self._sent + 1).bit_length() - 1)
         return max(0, self._until + step * RAMP_STEP - now)
 
     def spend(self, request: Request, now: float) -> None:
+        if self._was_long:
+            self._allowance, self._served, self._was_long = self._served, 0, False
         self._sent += 1
+        # A window is likely to run out where it did before, so the ramp starts again there.
+        if self._sent == self._allowance:
+            self._until, self._sent, self._allowance = now, 0, 0
 
 
 class Refusal(NamedTuple):
@@ -79,6 +94,7 @@ class Throttle(Hold):
 
     def accepted(self, request: Request, scope: tuple[str, ...], now: float) -> None:
         self.pacer.accepted(request.sent, now)
+        self.pause.served()
         if request.sent >= self.last_refusal.at:
             self._served = True
             self._others_served |= scope != self.last_refusal.scope
@@ -91,7 +107,7 @@ class Throttle(Hold):
         if self.is_shared and (same_scope or self._served or not self.is_refusing(refusal.at)):
             asked = None
         if asked:
-            self.pause.extend(refusal.until)
+            self.pause.extend(refusal.until, refusal.at)
         self.pacer.refused(request.sent, asked, refusal.at)
         self.lone_refusals = self.lone_refusals + self._others_served if same_scope else 0
         self.last_refusal, self._served, self._others_served = refusal, False, False
