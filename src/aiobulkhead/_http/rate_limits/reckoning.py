@@ -17,7 +17,7 @@ from .usage import Usage
 # connection's handshake hides a request; with more, more are counted twice until they are answered.
 REORDERING = 0.5
 MOST_UNSEEN = 4096  # requests since the anchor that are remembered
-MOST_SEEN = 128  # earlier ones, with which another model of the refill can take over
+MOST_SEEN = 1024  # earlier ones, with which another model of the refill can take over
 
 
 class Anchor(NamedTuple):

@@ -82,11 +82,10 @@ class SlidingLog(Refill):
         return super().most_refill(earlier, later)
 
     def learn(self, sighting: Sighting, expected: float) -> float | None:
-        reckoning, reading, sent = self._reckoning, sighting.reading, sighting.request.sent
+        reckoning, sent = self._reckoning, sighting.request.sent
         if sighting.counted:
             self._last_accepted = max(self._last_accepted, sent)
-            if reading.reset > 0:
-                self.period = reading.reset + (sighting.answered - sent) * reading.dated
+            self._learn_period(sighting)
         reckoning.reordering = margin = min(REORDERING, self.period / 20)
         self._collect(sighting.answered)
         if self._anchor_at(sighting, reckoning.anchor.remaining):
@@ -106,7 +105,17 @@ class SlidingLog(Refill):
         most += self._borderline.total
         used = reckoning.limit - reckoning.anchor.remaining
         if most > 0 and used > 0:
-            reckoning.usage.confine(used / most, used / least if least > 0 else math.inf)
+            self._measure_drain(used / most, used / least if least > 0 else math.inf)
+
+    def _learn_period(self, sighting: Sighting) -> None:
+        reading, latency = sighting.reading, sighting.answered - sighting.request.sent
+        period = reading.reset + latency * reading.dated
+        # A little less than before is the rounding of the reset and of the date.
+        if period > 0 and not 0 < self.period - period <= 2:
+            self.period = period
+
+    def _measure_drain(self, lowest: float, highest: float) -> None:
+        self._reckoning.usage.confine(lowest, highest)
 
     @property
     def _whole_at(self) -> float:
@@ -141,9 +150,33 @@ class SlidingLog(Refill):
                 back.remove(back.oldest() or oldest)
 
     def _forget_before(self, time: float) -> None:
-        self._returned, self._borderline = RequestSet(), RequestSet()
+        self._returned, self._borderline, self._last_return = RequestSet(), RequestSet(), time
         while (oldest := self._out.oldest()) and oldest.sent < time:
             self._out.remove(oldest)
+
+
+class RollingLog(SlidingLog):
+    """A sliding log whose reset is when its oldest request comes back, not its newest."""
+
+    rule = None
+
+    def __init__(self, reckoning: Reckoning, first: Reading) -> None:
+        super().__init__(reckoning, first)
+        self._next_return = math.inf
+
+    def learn(self, sighting: Sighting, expected: float) -> float | None:
+        if sighting.request.sent >= self._reckoning.anchor.sent:
+            self._next_return = sighting.latest_reset + REORDERING
+        return super().learn(sighting, expected)
+
+    def next_experiment(self) -> float:
+        # What comes back then may be a request that we know nothing of.
+        spent = self._reckoning.anchor.remaining < self._reckoning.usage.price
+        untried = self._next_return > self._reckoning.last_sent
+        return self._next_return if spent and untried else math.inf
+
+    def _learn_period(self, sighting: Sighting) -> None:
+        self.period = max(self.period, sighting.reading.reset)
 
 
 class UnstatedRefill(SlidingLog):
@@ -159,6 +192,7 @@ class UnstatedRefill(SlidingLog):
         super().__init__(reckoning, first)
         self._period_is_stated = first.period > 0
         self._too_soon = 0.0  # seconds of waiting that have proved not to be enough
+        self._first_price = 1.0  # measured before anything could have come back
         self._refills_seen = 0  # after a whole period, since one last failed to come
 
     def needs_scout(self, now: float) -> bool:
@@ -183,7 +217,9 @@ class UnstatedRefill(SlidingLog):
             counted_on_returns = (
                 age >= self.period or self._returned.total or self._borderline.total
             )
-            if counted_on_returns and not self._period_is_stated:
+            if self._refills_seen >= REFILLS_TO_TRUST:
+                self._refills_seen = 0  # one miss does not overturn the period
+            elif counted_on_returns and not self._period_is_stated:
                 self.period = next((p for p in ROUND_PERIODS if p > self.period), self.period)
                 self._refills_seen, self._returned = 0, RequestSet()
         return super().refused(sighting, asked)
@@ -224,3 +260,10 @@ class UnstatedRefill(SlidingLog):
         # A refusal adds nothing to what is used, so it does not start the period again.
         whole_at = self._last_accepted + self.period + margin
         return whole_at if whole_at > anchored + margin else anchored + self.period / 4
+
+    def _measure_drain(self, lowest: float, highest: float) -> None:
+        # Once requests come back, less may be used than we count because it is no log.
+        first_period = self._last_return == -math.inf
+        super()._measure_drain(lowest, highest if first_period else max(highest, self._first_price))
+        if first_period:
+            self._first_price = self._reckoning.usage.price

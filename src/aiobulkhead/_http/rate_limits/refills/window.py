@@ -1,7 +1,7 @@
 """Quotas whose reset is the end of a window: a fixed one, or one that slides."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...._engine.token_bucket import TokenBucket
 from ...._outcomes.quota_headers import Reading
@@ -10,6 +10,7 @@ from ..request import Request
 from ..sighting import ResetRule, Sighting
 from ..usage import SHARED
 from .base import Refill
+from .sliding_log import RollingLog
 
 # Seconds over which what is left of a contested window is spread, so that each process sees what
 # the others take. With more, a job that would fit in a long window is slowed for nothing.
@@ -143,6 +144,14 @@ class FixedWindow(Refill):
 
     def successor(self, sighting: Sighting) -> Refill:
         reckoning, reading = self._reckoning, sighting.reading
+        # One fixed window cannot end less than a period after another.
+        ends_soon = (
+            self._ends < sighting.request.sent + reading.reset < self._ends + self.period / 2 - 2
+        )
+        used = reckoning.limit - reading.remaining
+        crowded = used > SHARED * reckoning.unseen_weight * reckoning.usage.price + 1
+        if ends_soon and crowded and sighting.request.sent >= self._ends - 1:
+            return RollingLog(reckoning, replace(reading, reset=self.period))
         elapsed = sighting.request.sent - reckoning.anchor.sent
         rise = reading.remaining - reckoning.anchor.remaining
         same_window = sighting.answered < sighting.earliest_reset < self._ends
