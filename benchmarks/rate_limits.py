@@ -3,12 +3,15 @@
 import argparse
 import asyncio
 import logging
+import math
 import time
 from statistics import mean
+from unittest import mock
 
 import httpx
 
 from aiobulkhead import Fixed
+from aiobulkhead._http.rate_limits.sighting import ResetRule
 from tests.support import quota_servers as servers
 from tests.support import virtual_time
 from tests.support.quota_jobs import JOBS, Job
@@ -50,6 +53,58 @@ def job_row(name: str, job: Job) -> list[object]:
 def providers() -> None:
     header = "provider", "items", "least", "on", "off", "refused, on / off", "lost, on / off"
     report.table("rate-limit-providers", header, [job_row(*each) for each in JOBS.items()])
+
+
+def without(name: str, value: object = None):
+    return mock.patch(f"aiobulkhead._http.rate_limits.{name}", value)
+
+
+# Each rule, a job that needs it, and how it is switched off.
+RULES = [
+    ("joining scopes", "one window, 420 routes", without("stated.budget_to_join", lambda *_: None)),
+    ("presuming unseen routes", "one window, 420 routes", without("scope.ROUTES_TO_PRESUME", 99)),
+    ("presuming new ids", "Reddit", without("scope.IDS_TO_PRESUME", 99)),
+    (
+        "sharing a pause",
+        "Retry-After, one limit for 12 routes",
+        without("unstated.throttle_to_join", lambda *_: None),
+    ),
+    (
+        "a long Retry-After is no overload",
+        "Retry-After, beside a refused model",
+        without("unstated.RATE_LIMIT_PAUSE", math.inf),
+    ),
+    ("probes", "GitHub, a false 429 for one worker", without("budget.LONG_HOLD", math.inf)),
+    ("cached replies", "GitHub, cached replies", without("server_clock.OLDEST_FRESH", math.inf)),
+    (
+        "judging by the resets",
+        "tokens that return after a minute",
+        without("budget.rules_that_fit", lambda *_: list(ResetRule)),
+    ),
+    (
+        "looking for room in a window",
+        "Kong, a sliding window",
+        without("refills.window.SLIDING_PROBES", ()),
+    ),
+    (
+        "trying an unstated period",
+        "older Azure, no reset or period",
+        without("refills.sliding_log.EXPERIMENTS", (math.inf, math.inf)),
+    ),
+]
+
+
+def ablation() -> None:
+    def cell(job: Job) -> str:
+        result = virtual_time.run(job.run())
+        return f"{result.seconds:,.0f} s, {result.refused}"
+
+    rows = []
+    for rule, name, switched_off in RULES:
+        whole = cell(JOBS[name])
+        with switched_off:
+            rows.append((rule, name, whole, cell(JOBS[name])))
+    report.table("rate-limit-ablation", ("rule", "job", "with it", "without it"), rows)
 
 
 async def cpu_of_a_request(in_flight: int = 1, waiting_keys: int = 0, **options: bool) -> float:
@@ -103,7 +158,7 @@ def cost() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"families": families, "providers": providers, "cost": cost}
+    parts = {"families": families, "providers": providers, "ablation": ablation, "cost": cost}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -290,6 +290,11 @@ JOBS = {
         [Item("/items")] * 600,
         workers=4,
     ),
+    "GitHub, a false 429 for one worker": Job(
+        one_quota(_hourly(), servers.github, {50: _spent(429)}, latency=1),
+        [Item("/items")] * 300,
+        workers=1,
+    ),
     # Other ways to refill.
     "Kong, a sliding window": Job(
         one_quota(lambda: SlidingWindow(100, 60, refusals_count=True), servers.early_ietf),

@@ -4,7 +4,9 @@ A request has a *scope*: its key, model, route and ids. What a reply says holds 
 and for others only on evidence.
 
 claim.py     joins a request to the engine, and is the only module that reads a clock
-host.py      takes in each reply, and decides what the concurrency policy hears of it
+host.py      finds what holds a request, and passes each reply to the next two
+stated.py    learns from a reply's headers
+unstated.py  learns from refusals that no header explains, and decides what the policy hears
 account.py   the scopes of one key and model, and what is presumed of those not yet seen
 sharing.py   decides which scopes spend the same quota
 budget.py    one stated quota; `refills/` has a model for each way in which a quota comes back

@@ -43,9 +43,6 @@ class Account:
         scope, route = self._ids.get(path), self._groups.get(path[:ROUTE_DEPTH])
         return bool(scope and route and any(map(route.presumed, tuple(scope.separate))))
 
-    def busy_scopes(self) -> list[Scope]:
-        return list(self._busy.values())
-
     def enter(self, path: Path) -> Scope:
         """The scope of a request that goes out."""
         scope = self._busy[path] = self.find(path) or Scope(path, f"first request{self.owner}")
@@ -103,6 +100,21 @@ class Account:
             elif not (scope and scope.answers):
                 limits[kind], guessed_by = limit, guessed_by or group
         return limits, guessed_by
+
+    def vote(
+        self,
+        path: Path,
+        kind: Kind,
+        limit: Hold,
+        groups: list[ScopeGroup],
+        parted_at: int | None,
+        now: float,
+    ) -> None:
+        """Tell a scope's groups that it has shown `limit`, which may then be presumed of others."""
+        widened = [group.vote(path, kind, limit, parted_at) for group in groups]
+        for scope in self._busy.values() if any(widened) else ():
+            if self.limits_of(scope.path, scope)[0].get(kind) is limit:
+                scope.count_against(limit, now)
 
     def merge(self, kind: Kind, old: Hold, new: Hold) -> list[Scope]:
         """Make the groups take `new` for `old`. Returns the scopes that still spend `old`."""

@@ -11,8 +11,9 @@ from ..._outcomes.quota_headers import readings
 from ..._outcomes.waits import LONGEST_PAUSE, asked_wait
 from ..._types import Outcome, Reason
 from .budget import LONGEST_WAIT
+from .exchange import Answer, ScopedRequest
 from .hold import Hold
-from .host import Answer, Errand, HostQuotas
+from .host import HostQuotas
 from .request import Request, key_digest, model_of
 from .scope import Path, path_of
 
@@ -34,7 +35,7 @@ def follow(
         limiter.add_constraint(new := HostQuotas(MOST_ACCOUNTS))
         host = _quotas_of(limiter) or new  # if threads race to add one, all take the first
     path = path_of(host.routes, key_digest(target, headers), model_of(target, body), method, target)
-    return Claim(limiter, host, Errand(path, Request(body)), host.line_of(path))
+    return Claim(limiter, host, ScopedRequest(path, Request(body)), host.line_of(path))
 
 
 def _quotas_of(limiter: Limiter) -> HostQuotas | None:
@@ -49,8 +50,10 @@ class Claim(Constraint):
 
     reason = Reason.QUOTA
 
-    def __init__(self, limiter: Limiter, host: HostQuotas, errand: Errand, line: Path) -> None:
-        self._limiter, self._host, self._errand = limiter, host, errand
+    def __init__(
+        self, limiter: Limiter, host: HostQuotas, scoped: ScopedRequest, line: Path
+    ) -> None:
+        self._limiter, self._host, self._scoped = limiter, host, scoped
         self.line = host, line
         self._holder: Hold | None = None  # what last delayed it
         self._lane: Hashable = None
@@ -64,12 +67,12 @@ class Claim(Constraint):
 
     def delay(self, ticket: Ticket, slots: Slots, now: float) -> float:
         self._lane = self.line, ticket.priority, ticket.kind  # the queue may part these
-        seconds, self._holder = self._host.longest_wait(self._errand, now, ticket.max_wait != 0)
+        seconds, self._holder = self._host.longest_wait(self._scoped, now, ticket.max_wait != 0)
         return self._blame(self._holder, seconds)
 
     def least_wait(self, ticket: Ticket, now: float) -> float:
         max_wait = math.inf if ticket.max_wait is None else ticket.max_wait
-        seconds, holder = self._host.sure_wait(self._errand, now, max_wait)
+        seconds, holder = self._host.sure_wait(self._scoped, now, max_wait)
         return self._blame(holder, seconds)
 
     def _blame(self, holder: Hold | None, seconds: float) -> float:
@@ -78,13 +81,13 @@ class Claim(Constraint):
         return seconds
 
     def narrower(self) -> "Claim | None":
-        path, (_, line) = self._errand.path, self.line
+        path, (_, line) = self._scoped.path, self.line
         if self._holder is None or line == path:
             return None
         extent = self._host.extent(path, self._holder)
         if len(extent) <= len(line):
             return None
-        return Claim(self._limiter, self._host, self._errand, extent)
+        return Claim(self._limiter, self._host, self._scoped, extent)
 
     def watch(self, wake: Callable[[], None]) -> bool:
         if self._holder is not None:
@@ -92,19 +95,19 @@ class Claim(Constraint):
         return self._holder is not None
 
     def admitted(self, ticket: Ticket, now: float) -> None:
-        self._host.sent(self._errand, now)
+        self._host.sent(self._scoped, now)
 
     def cancelled(self, ticket: Ticket, now: float) -> None:
-        self._host.unsent(self._errand)
+        self._host.unsent(self._scoped)
 
     def released(self, ticket: Ticket, now: float) -> None:
-        self._host.ended(self._errand, now)
+        self._host.ended(self._scoped, now)
 
     def answered(
         self, status: int, headers: Mapping[str, str], body: bytes, outcome: Outcome
     ) -> Outcome:
         """Learn from a response and the start of its body. Returns what the policy should hear."""
-        if self._errand.request.sent == math.inf:  # a dry run let it past without counting it
+        if self._scoped.request.sent == math.inf:  # a dry run let it past without counting it
             return outcome
         overload, headers = outcome is Outcome.OVERLOAD, lower_case(headers)
         stated = readings(headers)
@@ -117,4 +120,4 @@ class Claim(Constraint):
         return Outcome.IGNORE if self._explained else outcome
 
     def _learn(self, answer: Answer) -> None:
-        self._explained = self._host.answered(self._errand, answer, self._limiter.clock.monotonic())
+        self._explained = self._host.answered(self._scoped, answer, self._limiter.clock.monotonic())

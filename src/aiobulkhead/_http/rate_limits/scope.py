@@ -60,6 +60,27 @@ class Scope(Hold):
     def wait(self, request: Request, now: float, patient: bool) -> float:
         return max(0, self.first_sent + SCOUT_WAIT - now) if patient and self.in_flight else 0
 
+    def move_to(self, kind: Kind, limit: Hold, now: float) -> None:
+        """From now on it spends `limit`, and so do its requests in flight."""
+        old = self.limits.get(kind)
+        self.limits = {**self.limits, kind: limit}
+        if old is not None and old is not limit:
+            for request, paid in self.in_flight.items():
+                if old in paid:
+                    paid.remove(old)
+                    old.refund(request)
+                    if not request.answered:
+                        old.answered(request)
+            old.wake()
+        self.count_against(limit, now)
+
+    def count_against(self, limit: Hold, now: float) -> None:
+        """Its unanswered requests spend `limit`, though they were sent before that was known."""
+        for request, paid in self.in_flight.items():
+            if limit not in paid and not request.answered:
+                paid.append(limit)
+                limit.adopt(request, now)
+
 
 @dataclass(slots=True)
 class Consensus:

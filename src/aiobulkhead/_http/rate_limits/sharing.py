@@ -8,7 +8,7 @@ from .budget import Budget
 from .hold import Hold
 from .scope import ACCOUNT_DEPTH, UNSTATED, Kind, Scope, ScopeGroup
 from .sighting import Sighting, rules_that_fit
-from .throttle import Refusal, Throttle
+from .throttle import Throttle, UnexplainedRefusal
 
 # Seconds for which a scope that has shown a limit of its own is not joined to another's refusals.
 SEPARATE_FOR = 600.0
@@ -54,7 +54,9 @@ def budget_to_join(
     return None
 
 
-def throttle_to_join(scope: Scope, groups: list[ScopeGroup], refusal: Refusal) -> Throttle | None:
+def throttle_to_join(
+    scope: Scope, groups: list[ScopeGroup], refusal: UnexplainedRefusal
+) -> Throttle | None:
     """The throttle of another scope of this key that is being refused in the same way."""
     if refusal.at < scope.separate.get(UNSTATED, -SEPARATE_FOR) + SEPARATE_FOR and scope.answers:
         return None

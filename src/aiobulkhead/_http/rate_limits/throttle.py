@@ -52,7 +52,7 @@ class ScopePause(Hold):
             self._until, self._sent, self._allowance = now, 0, 0
 
 
-class Refusal(NamedTuple):
+class UnexplainedRefusal(NamedTuple):
     scope: tuple[str, ...]
     at: float
     asked: float | None
@@ -74,7 +74,7 @@ class Throttle(Hold):
         self.pacer, self.pause = Pacer(), ScopePause()
         self.waves = 0  # of refusals, with successes or a pause between them
         self.is_shared = False  # by several scopes
-        self.last_refusal = Refusal((), -math.inf, None)
+        self.last_refusal = UnexplainedRefusal((), -math.inf, None)
         self.lone_refusals = 0  # in a row of one scope, each after another scope's success
         self._others_served = False  # since the last refusal
         self._served = False  # any request that was sent since the last refusal
@@ -99,7 +99,7 @@ class Throttle(Hold):
             self._served = True
             self._others_served |= scope != self.last_refusal.scope
 
-    def refused(self, request: Request, refusal: Refusal) -> None:
+    def refused(self, request: Request, refusal: UnexplainedRefusal) -> None:
         last, asked = self.last_refusal, refusal.asked
         self.waves += self._served or refusal.at > last.until + 1
         same_scope = refusal.scope == last.scope
