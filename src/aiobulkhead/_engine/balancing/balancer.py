@@ -278,10 +278,12 @@ class Balancer(Queueing):
 
     def awaited_calls(self, ticket: Ticket, now: float) -> list[tuple[Option, list[Ticket]]]:
         """For each option, the calls in flight that the waiter depends on there."""
-        return [
-            (option, option.admission.calls_behind(obstacle or NO_SLOT, option.trial))
-            for option, obstacle, _ in survey(_balanced(ticket).options, now)
-        ]
+        awaited = []
+        for option, obstacle, _ in survey(_balanced(ticket).options, now):
+            if obstacle is None or option.record.is_warming_up:  # which also takes calls to pass
+                obstacle = NO_SLOT
+            awaited.append((option, option.admission.calls_behind(obstacle, option.trial)))
+        return awaited
 
     def _observers_of(self, ticket: Ticket) -> Iterable[Observer]:
         chosen = _balanced(ticket).chosen

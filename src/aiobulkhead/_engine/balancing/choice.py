@@ -7,13 +7,12 @@ clients from rushing to the same one.
 
 import random
 from collections.abc import Mapping, Sequence
-from math import inf
 from typing import NamedTuple
 
 from ..._types import Reason
 from ..obstacles import Obstacle
 from ..semaphore import Semaphore
-from .health import TrackRecord
+from .health import SETTLE_SECONDS, TrackRecord
 from .options import Option
 
 # Averages within this factor count as equal. With less, chance starves one of several equals.
@@ -46,7 +45,7 @@ def survey(
     """`kept` has the bulkheads that an earlier waiter is waiting for, each with its obstacle."""
     slowest = max(option.record.averages.slowest for option in options)
     for option in options:
-        option.record.look_for_hang(slowest, now)
+        option.record.review(slowest, now)
     # If all are down, none is avoided. Calls then fail as they would with one endpoint, and do not
     # queue for probes. Envoy calls this panic mode.
     any_is_up = any(map(_is_up, options))
@@ -102,7 +101,7 @@ def _obstacle(option: Option, is_avoided: bool, now: float) -> Obstacle | None:
     record = option.record
     if not record.is_down:
         if record.is_warming_up:
-            return Obstacle(Reason.FULL, inf, record)
+            return Obstacle(Reason.FULL, SETTLE_SECONDS, record)
     elif is_avoided and (wait := record.urgent_probe_wait(now)):
         return Obstacle(Reason.PAUSED, wait, record)
     return option.slots.obstacle(option.trial, now)

@@ -6,6 +6,7 @@ success brings it back up, with a slow start.
 
 import math
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Protocol
 
 from ..._policies.pacing import Backoff
@@ -22,10 +23,15 @@ FIRST_PROBE_GAP, LONGEST_PROBE_GAP = 1.0, 16.0
 # A request that no other endpoint can take has less to lose, and waits out this part of the gap.
 URGENT_PART = 1 / 8
 
-# It hangs if its newest calls, this many or more, have gone unanswered for this many times its
-# slowest recent latency, and for these seconds. Less takes slow calls for hung ones.
-HUNG_CALLS, HUNG_FACTOR, HUNG_SECONDS = 2, 3, 0.5
+# A call is late once it has taken longer than the slowest recent one, and than these seconds.
+LATE_SECONDS = 0.25
+# An endpoint hangs if none of its newest calls is answered, and two or more of them are together
+# late by this many times that long. Less takes slow calls for hung ones; more loses more calls.
+HUNG_FACTOR = 4
 SLOWEST_DECAY = 0.99  # by which the slowest latency fades with each success
+# A call that has been answered, and has run well for these seconds since, counts as a success of a
+# probe or a slow start. A stream may take minutes to end, but often fails just after it begins.
+SETTLE_SECONDS = 1.0
 
 # Calls over which latency and errors are averaged. With fewer, chance makes the shares uneven.
 MEMORY = 20
@@ -33,6 +39,7 @@ FEWEST_SAMPLES = 5  # below which its latency is unknown, since the first calls 
 # Seconds without a call after which its averages are out of date. It then gets one, which largely
 # replaces them. Shorter sends more to a slow endpoint; longer is late to see that it has recovered.
 STALE_SECONDS = 3.0
+FADE_SECONDS = STALE_SECONDS / 2  # of silence, in which the past loses all but 1/e of its weight
 # Seconds added to every latency, so that differences which nobody would notice move no traffic.
 NEGLIGIBLE = 0.005
 # Expected latency is divided by the success rate to this power: a fifth failing counts as 2.4 times
@@ -70,7 +77,7 @@ class Averages:
     def add(self, latency: float | None, sent: float, now: float) -> None:
         """`latency` is None for a call that did not succeed."""
         # The longer nothing was heard before the call went out, the less the past counts.
-        faded = 1 - math.exp(-max(0.0, sent - self._updated) / STALE_SECONDS)
+        faded = 1 - math.exp(-max(0.0, sent - self._updated) / FADE_SECONDS)
         weight, self._updated = max(faded, 1 / MEMORY), now
         self.success_rate += weight * ((latency is not None) - self.success_rate)
         if latency is not None:
@@ -95,10 +102,11 @@ class TrackRecord(Constraint):
         self._probing_since = math.inf
         self._window = math.inf  # the most calls in flight, during a slow start
         self._failures = 0  # in a row
-        self._overdue = math.inf  # seconds after which a call is taken to hang
+        self._late_after = math.inf  # seconds
         self._last_active = self._last_success = -math.inf
         self._newest_success = -math.inf  # when that call was sent
         self._written_off: set[Ticket] = set()  # still in flight, from before it recovered
+        self._settled: set[Ticket] = set()  # still in flight, and counted as successes
 
     @property
     def load(self) -> int:
@@ -121,23 +129,36 @@ class TrackRecord(Constraint):
         """Whether it should have the next call, to see whether it has got better."""
         if self.is_down:
             return not self._backoff.wait(now)
-        return now - self._last_active > STALE_SECONDS + (self._overdue if self.load else 0)
+        return now - self._last_active > STALE_SECONDS + (self._late_after if self.load else 0)
 
-    def look_for_hang(self, others_slowest: float, now: float) -> None:
+    def review(self, others_slowest: float, now: float) -> None:
+        """Learn from the calls that are still in flight."""
+        if self.is_down or self.is_warming_up:
+            self._count_settled(now)
+        self._look_for_hang(others_slowest, now)
+
+    def _count_settled(self, now: float) -> None:
+        for call in self._running:
+            if call.latency is None or call.outcome is not Outcome.SUCCESS or _verdict(call):
+                continue
+            is_news = call not in self._settled and call.began >= self._down_since
+            if is_news and call.elapsed(now) - call.latency >= SETTLE_SECONDS:
+                self._settled.add(call)
+                self._succeeded(call, now)
+
+    def _look_for_hang(self, others_slowest: float, now: float) -> None:
         """A hung call fails only at its timeout, which may be minutes away."""
         slowest = self.averages.slowest
         if self.averages.latency is None:
             slowest = max(slowest, others_slowest) if others_slowest else math.inf
-        self._overdue = HUNG_FACTOR * slowest
-        since = now - max(HUNG_SECONDS, self._overdue)
-        if self.is_down or self._last_success > since:
+        self._late_after = slowest
+        allowed = max(LATE_SECONDS, slowest)
+        if self.is_down or now - self._last_success < allowed or self.load < 2:
             return
-        for count, call in enumerate(reversed(self._running), 1):
-            if call.latency is not None or call.began <= self._newest_success:
-                return
-            if count >= HUNG_CALLS and call.began < since:
-                self._go_down("does not answer", now)
-                return
+        unanswered = takewhile(self._is_newest_unanswered, reversed(self._running))
+        delays = [delay for call in unanswered if (delay := now - call.began - allowed) > 0]
+        if len(delays) >= 2 and sum(delays) > HUNG_FACTOR * allowed:
+            self._go_down("does not answer", now)
 
     def sent(self, now: float, is_probe: bool) -> None:
         self._last_active = now
@@ -149,25 +170,31 @@ class TrackRecord(Constraint):
             self._probing_since = math.inf
 
     def released(self, ticket: Ticket, now: float) -> None:
+        was_counted = ticket in self._settled
+        self._settled.discard(ticket)
         if ticket in self._written_off:
             self._written_off.remove(ticket)
             return
-        outcome, latency = ticket.outcome, ticket.final_latency(now)
-        verdict = ticket.verdict if isinstance(ticket, BalancedTicket) else None
-        if outcome is None or (outcome is Outcome.IGNORE and latency < self._overdue):
+        outcome, verdict, latency = ticket.outcome, _verdict(ticket), ticket.final_latency(now)
+        # A call that was given up when it was far too late has failed, whatever the policy hears.
+        if outcome is None or (outcome is Outcome.IGNORE and latency <= 2 * self._late_after):
             return
         self._last_active = now
         answered = outcome is Outcome.SUCCESS and verdict is not Verdict.UNUSABLE
         self.averages.add(latency if answered and verdict is None else None, ticket.began, now)
         if answered:
-            self._succeeded(ticket, now)
+            if not was_counted:
+                self._succeeded(ticket, now)
         elif self.is_down:
             self._report_outage(now)
         elif ticket.began >= self._newest_success:  # or else there is later and better news
             self._failed(ticket, verdict, now)
 
     def forked(self) -> None:
-        self._written_off = set()
+        self._written_off, self._settled = set(), set()
+
+    def _is_newest_unanswered(self, call: Ticket) -> bool:
+        return call.latency is None and call.began > self._newest_success
 
     def _succeeded(self, ticket: Ticket, now: float) -> None:
         self._failures, self._last_success = 0, now
@@ -198,3 +225,7 @@ class TrackRecord(Constraint):
         """Not at once: a burst of errors is often followed by the slower successes around it."""
         if now - self._down_since >= FIRST_PROBE_GAP:
             self._log.down(self._cause, now)
+
+
+def _verdict(ticket: Ticket) -> Verdict | None:
+    return ticket.verdict if isinstance(ticket, BalancedTicket) else None

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from ..._bulkhead import runtime_of
 from ..._engine.balancing.health import Verdict
+from ..._outcomes.waits import retry_after
 from ..._runtime.call import BalancedCall
-from ..._types import BulkheadFull
+from ..._types import BulkheadFull, Outcome
 from ..call import ClientSettings, HttpCall
 from ..rate_limits import Claim
 from ..reply import Decoder
@@ -24,8 +25,6 @@ class Candidate(NamedTuple):
 
 
 class EndpointCall(HttpCall):
-    __slots__ = ("_balanced", "_candidates", "_forwarded", "_forwarder", "_request", "_rest")
-
     def __init__(
         self,
         settings: ClientSettings,
@@ -37,7 +36,7 @@ class EndpointCall(HttpCall):
         """`candidates` are in the order of the call's options. `rest` follows the prefix."""
         super().__init__(settings, sent=body)
         self._balanced: BalancedCall | None = balanced
-        self._candidates, self._rest = candidates, rest
+        self._candidates, self._has_others, self._rest = candidates, len(candidates) > 1, rest
         self._request = self._forwarded = None
 
     async def admit(self) -> None:
@@ -75,6 +74,15 @@ class EndpointCall(HttpCall):
             is_our_key = self._forwarder.has_own_credentials and status in KEY_REJECTED
             self._balanced.judge_answer(Verdict.UNUSABLE if is_our_key else Verdict.DECLINED)
         super().answered(response, status, headers, decode)
+
+    def _review(
+        self, status: int, headers: Mapping[str, str], body: bytes, outcome: Outcome
+    ) -> Outcome:
+        if status >= 500 and self._has_others and not retry_after(headers, body):
+            # Its probes deal with an outage. Taken for a rate limit too, that would outlast itself.
+            super()._review(status, headers, body, Outcome.FAILURE)
+            return outcome
+        return super()._review(status, headers, body, outcome)
 
     def end(self, exc: BaseException | None = None) -> None:
         request, self._request, self._forwarded, self._balanced = self._request, None, None, None
