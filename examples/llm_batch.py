@@ -7,8 +7,13 @@ Each line in is {"id": ..., "prompt": "..."}; the id defaults to the number of t
 out is {"id": ..., "reply": "..."}, in the order in which replies came. Ctrl-C waits for the calls
 in flight, and a second one does not. Run it again to send only the prompts that have no reply.
 
-The SDK reads its key and base URL from the environment. With no arguments, this runs a demo
-against the stand-in in llm_provider.py, which needs aiohttp.
+The SDK reads its key and base URL from the environment. To spread the job over several keys or
+servers, give each one's base URL, after the environment variable that holds its key:
+
+    --endpoint KEY_1=https://api.openai.com/v1 --endpoint KEY_2=https://api.openai.com/v1
+    --endpoint http://gpu1:8000/v1                         # this one is sent no key
+
+With no arguments, this runs a demo against the stand-in in llm_provider.py, which needs aiohttp.
 """
 
 import argparse
@@ -16,6 +21,7 @@ import asyncio
 import importlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -28,10 +34,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from aiobulkhead import Bulkhead
+from aiobulkhead import Bulkhead, Endpoint
 from aiobulkhead.httpx2 import BulkheadTransport
 
 RETRIES = 8  # enough to outlast a minute of errors
+POOL = "https://endpoints.invalid"  # what the SDK calls; the transport picks a real endpoint
+# With several endpoints, one bad key or empty account does not stop the job. So many in a row do.
+FATAL_IN_A_ROW = 50
 # Without these, a NAT may drop the connection while a long reply is being written.
 KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
@@ -40,10 +49,26 @@ KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 ]
 
 
-def connect(sdk):
-    transport = BulkheadTransport(respect_rate_limits=True, socket_options=KEEP_ALIVE)
+def endpoint_of(text: str, sdk: str) -> Endpoint:
+    """From `VARIABLE=URL` or `URL`. A key on the command line would show in `ps`."""
+    if not (match := re.fullmatch(r"(\w+)=(.*)", text)):
+        return Endpoint(text, headers={})
+    variable, url = match.groups()
+    if not (key := os.environ.get(variable, "").strip()):
+        raise ValueError("what comes before '=' must name an environment variable that is set")
+    headers = {"Authorization": f"Bearer {key}"} if sdk == "openai" else {"x-api-key": key}
+    return Endpoint(url, headers=headers)
+
+
+def connect(sdk, endpoints: list[Endpoint]):
+    transport = BulkheadTransport(
+        respect_rate_limits=True,
+        socket_options=KEEP_ALIVE,
+        endpoints={POOL: endpoints} if endpoints else None,
+    )
     client = sdk.AsyncOpenAI if sdk.__name__ == "openai" else sdk.AsyncAnthropic
     return client(
+        **({"base_url": POOL, "api_key": "unused"} if endpoints else {}),
         http_client=sdk.DefaultAsyncHttpxClient(transport=transport),
         max_retries=0,  # map retries, and knows to stop at Ctrl-C
         timeout=sdk.Timeout(600, connect=30, pool=None),  # wait for a quota, however long
@@ -136,12 +161,17 @@ async def run(args) -> bool:
     answered, errors, began = len(earlier), Counter(), time.monotonic()
 
     sdk = importlib.import_module(args.sdk)
-    client = connect(sdk)
+    client = connect(sdk, args.endpoints)
+    transient = sdk.APIConnectionError, sdk.InternalServerError
+    fatal_errors, most_fatal = 0, 1
+    if len(args.endpoints) > 1:  # another endpoint may accept what one has rejected
+        transient += sdk.AuthenticationError, sdk.PermissionDeniedError
+        most_fatal = FATAL_IN_A_ROW
     batch = Bulkhead(args.model).map(
         lambda record: ask(client, args, record["prompt"]),
         (record for record in read_prompts(args.prompts) if record["id"] not in earlier),
         retries=RETRIES,
-        retry_on=(sdk.APIConnectionError, sdk.InternalServerError),
+        retry_on=transient,
         ordered=False,  # so that each reply is saved as soon as it comes
         with_items=True,
         return_exceptions=True,
@@ -157,12 +187,13 @@ async def run(args) -> bool:
                     if isinstance(reply, Exception):
                         errors[type(reply).__name__] += 1
                         tqdm.write(f"{record['id']!r} failed: {reply!r}", sys.stderr)
-                        if dooms_the_job(reply):
+                        fatal_errors += dooms_the_job(reply)
+                        if fatal_errors >= most_fatal:
                             results.stop()
                     else:
                         out.write(json.dumps({"id": record["id"], "reply": reply}) + "\n")
                         out.flush()
-                        answered += 1
+                        answered, fatal_errors = answered + 1, 0
                     stats = results.stats()
                     bar.set_postfix(in_flight=stats.in_flight, failed=stats.failed, refresh=False)
                     bar.update()
@@ -185,7 +216,14 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--model", required=True)
     parser.add_argument("--sdk", choices=["openai", "anthropic"], default="openai")
     parser.add_argument("--max-tokens", type=int, default=1024, help="the longest reply")
+    parser.add_argument(
+        "--endpoint", action="append", default=[], metavar="[VARIABLE=]URL", help="repeat for each"
+    )
     args = parser.parse_args(words)
+    try:
+        args.endpoints = [endpoint_of(text, args.sdk) for text in args.endpoint]
+    except ValueError as error:
+        parser.error(f"--endpoint: {error}")
     if not args.prompts.exists():
         parser.error(f"there is no file {args.prompts}")
     return args

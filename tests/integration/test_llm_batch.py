@@ -149,6 +149,41 @@ async def test_bad_prompt_is_reported_and_an_empty_account_ends_the_job(tmp_path
     assert 1 <= int(re.search(r"(\d+) failed with RateLimitError", printed)[1]) < 500
 
 
+class KeyedProvider(Provider):
+    """Answers 401 to any key but its own."""
+
+    def __init__(self, key, **options):
+        super().__init__(**options)
+        self.key, self.keys_seen = key, set()
+
+    async def handle(self, request):
+        key = request.headers.get("x-api-key") or request.headers.get("authorization", "")
+        self.keys_seen.add(key := key.removeprefix("Bearer "))
+        return await super().handle(request) if key == self.key else web.Response(status=401)
+
+
+@EITHER_SDK
+async def test_job_is_spread_over_endpoints_and_outlives_a_bad_key(tmp_path, sdk):
+    job, keys = Job(tmp_path, 150, sdk), {"GOOD": "good", "BAD": "revoked"}
+    async with KeyedProvider("good") as good, KeyedProvider("") as free, KeyedProvider("x") as bad:
+        listed = f"GOOD={good.url}", free.url, f"BAD={bad.url}"
+        words = [job.input, job.output, "--model=small", f"--sdk={sdk}"]
+        words += [f"--endpoint={each}" for each in listed]
+        async with script(*words, env=os.environ | keys) as process:
+            code, _ = await finish(process)
+    assert (code, good.keys_seen, free.keys_seen, bad.keys_seen) == (0, {"good"}, {""}, {"revoked"})
+    assert min(len(good.prompts), len(free.prompts)) >= 10
+    job.assert_complete()
+
+
+@pytest.mark.parametrize("text", ["sk_123=https://a.test", "a.test/sk_123"])
+def test_bad_endpoint_is_refused_without_being_quoted(example, capsys, text):
+    with pytest.raises(SystemExit):
+        example["parse_arguments"]([str(SCRIPT), "out", "--model=small", f"--endpoint={text}"])
+    complaint = capsys.readouterr().err
+    assert ("error: --endpoint" in complaint, "sk_123" in complaint) == (True, False)
+
+
 def test_replies_cut_at_any_byte_are_mended(example, tmp_path):
     path, first, last = tmp_path / "out", b'{"id": 1, "reply": "a"}\n', b'{"id": 2, "reply": "b"}\n'
     for length in range(len(last) + 1):

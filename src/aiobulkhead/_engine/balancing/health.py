@@ -47,11 +47,13 @@ NEGLIGIBLE = 0.005
 ERROR_WEIGHT = 4
 LOWEST_SUCCESS_RATE = 0.05  # that is reckoned with, so that nothing is divided by 0
 
+BAD_ACCOUNT = "rejects its key or its account"
+
 
 class Verdict(Enum):
-    """What an answer says of its endpoint, when the policy hears of it as a success."""
+    """What a client error says of its endpoint, which its outcome does not show."""
 
-    DECLINED = auto()  # a client error: perhaps the call's own fault, and no sign of speed
+    DECLINED = auto()  # perhaps the call's own fault, and no sign of speed
     UNUSABLE = auto()  # it will decline every call, as for a revoked key
 
 
@@ -123,7 +125,9 @@ class TrackRecord(Constraint):
 
     def urgent_probe_wait(self, now: float) -> float:
         """Seconds until it may have a request that no other endpoint can take."""
-        return max(0.0, self._backoff.wait(now) - self._backoff.gap * (1 - URGENT_PART))
+        # A bad key or an empty account is slow to be mended, and its errors are seldom retried.
+        part = 1 if self._cause == BAD_ACCOUNT else URGENT_PART
+        return max(0.0, self._backoff.wait(now) - self._backoff.gap * (1 - part))
 
     def needs_a_call(self, now: float) -> bool:
         """Whether it should have the next call, to see whether it has got better."""
@@ -214,7 +218,8 @@ class TrackRecord(Constraint):
         if ticket.unreachable:
             self._go_down("cannot be reached", now)
         elif self._failures >= FAILURES_IN_A_ROW or self._backoff.gap:  # or it has only just healed
-            self._go_down("fails" if verdict is None else "rejects its credentials", now)
+            by_account = verdict is not None and ticket.outcome is not Outcome.OVERLOAD
+            self._go_down(BAD_ACCOUNT if by_account else "fails", now)
 
     def _go_down(self, cause: str, now: float) -> None:
         self.is_down, self._cause, self._down_since = True, cause, now
