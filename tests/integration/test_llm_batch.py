@@ -157,23 +157,28 @@ class KeyedProvider(Provider):
         self.key, self.keys_seen = key, set()
 
     async def handle(self, request):
-        key = request.headers.get("x-api-key") or request.headers.get("authorization", "")
+        key = request.headers.get("authorization", "")
         self.keys_seen.add(key := key.removeprefix("Bearer "))
         return await super().handle(request) if key == self.key else web.Response(status=401)
 
 
-@EITHER_SDK
-async def test_job_is_spread_over_endpoints_and_outlives_a_bad_key(tmp_path, sdk):
-    job, keys = Job(tmp_path, 150, sdk), {"GOOD": "good", "BAD": "revoked"}
+async def test_job_is_spread_over_endpoints_and_outlives_a_bad_key(tmp_path):
+    job, keys = Job(tmp_path, 150), {"GOOD": "good", "BAD": "revoked"}
     async with KeyedProvider("good") as good, KeyedProvider("") as free, KeyedProvider("x") as bad:
         listed = f"GOOD={good.url}", free.url, f"BAD={bad.url}"
-        words = [job.input, job.output, "--model=small", f"--sdk={sdk}"]
+        words = [job.input, job.output, "--model=small"]
         words += [f"--endpoint={each}" for each in listed]
         async with script(*words, env=os.environ | keys) as process:
             code, _ = await finish(process)
     assert (code, good.keys_seen, free.keys_seen, bad.keys_seen) == (0, {"good"}, {""}, {"revoked"})
     assert min(len(good.prompts), len(free.prompts)) >= 10
     job.assert_complete()
+
+
+def test_endpoints_key_goes_in_the_header_of_its_sdk(example, monkeypatch):
+    monkeypatch.setenv("KEY", "k\n")
+    endpoint = example["endpoint_of"]("KEY=https://a.test?version=1", "anthropic")
+    assert (endpoint.url, endpoint.headers) == ("https://a.test?version=1", {"x-api-key": "k"})
 
 
 @pytest.mark.parametrize("text", ["sk_123=https://a.test", "a.test/sk_123"])

@@ -20,6 +20,7 @@ from aiobulkhead import (
     Quota,
     Reason,
 )
+from tests.support.core_helpers import end
 from tests.support.http_helpers import Outcomes
 from tests.support.quota_servers import Provider, TokenBucket, openai
 from tests.support.virtual_time import on_virtual_time, run
@@ -332,6 +333,24 @@ async def test_endpoint_recovers_by_streams_that_have_yet_to_end():
     await asyncio.gather(*(listen() for _ in range(41)))
     starts = [at for _, name, at in site.sent[3:] if name == "a"]
     assert (len(starts), starts[-1] < 20, sum(at < 3 for at in starts) < 10) == (40, True, True)
+
+
+@on_virtual_time
+async def test_calls_that_hang_for_ever_do_not_keep_a_recovered_endpoint_out_of_use():
+    site = Site(limit=20)
+    await asyncio.gather(*await site.many(40, seconds=0.1))
+    site.answers["a"] = lambda request: asyncio.Event().wait()
+    tasks = []
+    for step in range(900):
+        if step == 100:
+            site.group["a"].resize(1)  # as a policy would
+        if step == 600:
+            assert site.group["a"].in_flight <= 12
+            del site.answers["a"]
+        tasks.append(await site.start(seconds=0.05))
+        await asyncio.sleep(0.1)
+    assert Counter(name for _, name, _ in site.sent[-100:])["a"] > 25
+    await end(*tasks)
 
 
 @on_virtual_time

@@ -34,13 +34,13 @@ class Semaphore:
         self._headroom: Headroom | None = None
         self._fair_share: FairShare | None = None
 
-    def obstacle(self, ticket: Ticket, now: float) -> Obstacle | None:
+    def obstacle(self, ticket: Ticket, now: float, past_limit: bool = False) -> Obstacle | None:
         """What stops the call, other waiters aside. What stops it alone is looked at first."""
         if self.kind_limits and self.kind_is_full(ticket.kind):
             return KIND_FULL
         if (own := ticket.constraint) is not None and (delay := own.delay(ticket, self, now)):
             return Obstacle(own.reason, delay, own, is_own=True)
-        if self.in_flight >= self.size:
+        if self.in_flight >= self.size and not past_limit:
             return NO_SLOT
         if self.constraints:  # quicker than an empty loop
             for constraint in self.constraints:

@@ -15,8 +15,12 @@ from ..semaphore import Semaphore
 from .health import SETTLE_SECONDS, TrackRecord
 from .options import Option
 
-# Averages within this factor count as equal. With less, chance starves one of several equals.
+# Averages within this factor count as equal, or within more if they are of few calls. With less,
+# chance starves one of several equals.
 TOLERANCE = 1.25
+# One whose expected latency is this many times the best is left out of the draw, or two bad ones
+# would often be drawn together. With less, all clients go to the same few.
+OUTLIER = 4
 
 dice = random.Random()  # its own, since a program may seed the shared one alike in every process
 
@@ -73,6 +77,11 @@ def choose_regardless(prospects: Sequence[Prospect], now: float) -> Prospect:
 
 
 def better_of_two(prospects: Sequence[Prospect]) -> Prospect:
+    if len(prospects) > 2:
+        best = prospects[0].option.record
+        for each in prospects:
+            best = each.option.record if is_better(each.option.record, best) else best
+        prospects = [each for each in prospects if _ratio(each.option.record, best) < OUTLIER]
     if len(prospects) == 1:
         return prospects[0]
     one, other = dice.sample(prospects, 2)
@@ -80,13 +89,18 @@ def better_of_two(prospects: Sequence[Prospect]) -> Prospect:
 
 
 def is_better(one: TrackRecord, other: TrackRecord) -> bool:
-    """Whether a call can expect less latency at `one`. Errors count as slowness."""
+    return _ratio(one, other) < 1
+
+
+def _ratio(one: TrackRecord, other: TrackRecord) -> float:
+    """The latency that a call can expect at one, over that at the other. Errors count as slow."""
     slowness = one.averages.error_penalty() / other.averages.error_penalty()
     if (latency := one.averages.latency) and (others_latency := other.averages.latency):
         slowness *= latency / others_latency
-    if 1 / TOLERANCE < slowness < TOLERANCE:
+    tolerance = TOLERANCE ** max(one.averages.uncertainty, other.averages.uncertainty)
+    if 1 / tolerance < slowness < tolerance:
         slowness = 1
-    return slowness * (one.load + 1) < other.load + 1
+    return slowness * (one.load + 1) / (other.load + 1)
 
 
 def _is_up(option: Option) -> bool:
@@ -104,4 +118,6 @@ def _obstacle(option: Option, is_avoided: bool, now: float) -> Obstacle | None:
             return Obstacle(Reason.FULL, SETTLE_SECONDS, record)
     elif is_avoided and (wait := record.urgent_probe_wait(now)):
         return Obstacle(Reason.PAUSED, wait, record)
-    return option.slots.obstacle(option.trial, now)
+    # When all are down, their calls are not probes, and only the limit holds them back.
+    past_limit = record.may_pass_limit(option.governor) and (is_avoided or not record.is_down)
+    return option.slots.obstacle(option.trial, now, past_limit)

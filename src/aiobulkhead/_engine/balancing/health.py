@@ -12,6 +12,7 @@ from typing import Protocol
 from ..._policies.pacing import Backoff
 from ..._types import Outcome
 from ..constraint import Constraint
+from ..governor import Governor
 from ..semaphore import Semaphore
 from ..ticket import Ticket
 from .options import BalancedTicket
@@ -63,33 +64,44 @@ class OutageLog(Protocol):
     def up(self, seconds: float) -> None: ...
 
 
+class FadingMean:
+    """The mean of about the last `MEMORY` samples, or of fewer after a silence."""
+
+    def __init__(self, value: float) -> None:
+        self.value, self.count, self._updated = value, 0.0, math.inf
+
+    def add(self, sample: float, sent: float, now: float) -> None:
+        silence, self._updated = max(0.0, sent - self._updated), now
+        self.count = min(MEMORY, self.count * math.exp(-silence / FADE_SECONDS) + 1)
+        self.value += (sample - self.value) / self.count
+
+
 class Averages:
-    """Moving averages of latency and of success. Latency's is geometric, for long tails' sake."""
+    """Of latency and of success. Latency's is geometric, so that a long tail does not sway it."""
 
     def __init__(self) -> None:
-        self.success_rate = 1.0
         self.slowest = 0.0  # of the recent successes
-        self._log_latency, self._samples = 0.0, 0
-        self._updated = math.inf
+        self._success_rate, self._log_latency, self._samples = FadingMean(1), FadingMean(0), 0
 
     @property
     def latency(self) -> float | None:
-        return math.exp(self._log_latency) if self._samples >= FEWEST_SAMPLES else None
+        return math.exp(self._log_latency.value) if self._samples >= FEWEST_SAMPLES else None
+
+    @property
+    def uncertainty(self) -> float:
+        """The error to expect in them, as a multiple of that with a full memory."""
+        return math.sqrt(MEMORY / max(1, self._success_rate.count))
 
     def add(self, latency: float | None, sent: float, now: float) -> None:
         """`latency` is None for a call that did not succeed."""
-        # The longer nothing was heard before the call went out, the less the past counts.
-        faded = 1 - math.exp(-max(0.0, sent - self._updated) / FADE_SECONDS)
-        weight, self._updated = max(faded, 1 / MEMORY), now
-        self.success_rate += weight * ((latency is not None) - self.success_rate)
+        self._success_rate.add(latency is not None, sent, now)
         if latency is not None:
             self._samples += 1
-            weight = max(weight, 1 / self._samples)
-            self._log_latency += weight * (math.log(latency + NEGLIGIBLE) - self._log_latency)
+            self._log_latency.add(math.log(latency + NEGLIGIBLE), sent, now)
             self.slowest = max(latency, self.slowest * SLOWEST_DECAY)
 
     def error_penalty(self) -> float:
-        return max(LOWEST_SUCCESS_RATE, self.success_rate) ** -ERROR_WEIGHT
+        return max(LOWEST_SUCCESS_RATE, self._success_rate.value) ** -ERROR_WEIGHT
 
 
 class TrackRecord(Constraint):
@@ -97,6 +109,7 @@ class TrackRecord(Constraint):
 
     def __init__(self, slots: Semaphore, log: OutageLog) -> None:
         self._running, self._log = slots.running, log
+        self._highest_limit = slots.size
         self.averages = Averages()
         self.is_down = False
         self._backoff = Backoff(FIRST_PROBE_GAP, LONGEST_PROBE_GAP)
@@ -122,6 +135,17 @@ class TrackRecord(Constraint):
     @property
     def probe_gap(self) -> float:
         return self._backoff.gap
+
+    def may_pass_limit(self, governor: Governor) -> bool:
+        """Whether hung calls alone fill a limit that the policy has cut because of them.
+
+        They would keep out every probe until they timed out, which may take minutes.
+        """
+        limit = governor.slots.size
+        self._highest_limit = min(max(self._highest_limit, limit), governor.max_limit)
+        if governor.pinned is not None or len(self._running) >= self._highest_limit:
+            return False
+        return self.is_down or self.load < limit
 
     def urgent_probe_wait(self, now: float) -> float:
         """Seconds until it may have a request that no other endpoint can take."""
