@@ -79,7 +79,7 @@ def main() -> None:
         rows.append([case, figure, *map(measure, ROUTERS.values())])
 
     for burst, saved in (1, "a second's"), (60, "a minute's"):
-        for fault in FAULTS:
+        for fault in (*FAULTS, "answers 503"):
             case = f"job, {saved} burst; the largest key {fault}"
             row(case, "time, refused, lost", partial(job, fault=fault, burst=burst))
     for load in 1.5, 0.7:

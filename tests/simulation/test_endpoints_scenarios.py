@@ -18,7 +18,7 @@ from tests.support.replicas import (
 from tests.support.virtual_time import on_virtual_time
 
 
-@pytest.mark.parametrize(("fault", "burst"), [("refuses connections", 1), ("answers 503", 60)])
+@pytest.mark.parametrize(("fault", "burst"), [("refuses connections", 1), ("answers 500", 60)])
 @on_virtual_time
 async def test_job_loses_nothing_and_little_time_while_its_largest_key_is_down(fault, burst):
     result = await job(balanced, fault, burst=burst)
@@ -33,7 +33,8 @@ async def test_overloaded_replicas_of_unequal_size_are_all_kept_busy_and_quick()
 
 
 @pytest.mark.parametrize(
-    ("fault", "policy"), list(zip(FAULTS, [None, AIMD(slow_latency=3, fast_latency=2), Fixed()], strict=True))
+    ("fault", "policy"),
+    list(zip(FAULTS, [None, AIMD(slow_latency=3, fast_latency=2), Fixed()], strict=True)),
 )
 @on_virtual_time
 async def test_faulty_replica_is_avoided_and_then_eased_back_whatever_the_policy(fault, policy):

@@ -26,7 +26,7 @@ async def test_waiters_get_a_share_of_every_endpoint_and_keep_to_it(fleet, terms
     )
     async with httpx.AsyncClient(transport=transport, timeout=30) as client:
         transport.group["http://a.test"].pin(0)
-        await client.get("http://all.test")  # it is shown as waiting at the one that is closed
+        await client.get("http://all.test")
         transport.group["http://a.test"].unpin()
         await asyncio.gather(*(client.get("http://all.test") for _ in range(40)))
     assert sorted(peaks) == ["a.test", "b.test"]

@@ -206,7 +206,8 @@ class Balancer(Queueing):
         self.queue.push(call)
         if any(option.lender for option in call.options):
             self._borrowers[call] = None
-        slots = min((option.slots for option in call.options), key=self._shown.__getitem__)
+        likely = [option for option in call.options if option.is_up] or call.options
+        slots = min((option.slots for option in likely), key=self._shown.__getitem__)
         self._shown_at[call] = slots
         self._shown[slots] += 1
 

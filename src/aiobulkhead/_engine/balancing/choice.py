@@ -52,10 +52,10 @@ def survey(
         option.record.review(slowest, now)
     # If all are down, none is avoided. Calls then fail as they would with one endpoint, and do not
     # queue for probes. Envoy calls this panic mode.
-    any_is_up = any(map(_is_up, options))
+    any_is_up = any(option.is_up for option in options)
     prospects = []
     for option in options:
-        is_avoided = any_is_up and not _is_up(option)
+        is_avoided = any_is_up and not option.is_up
         obstacle = kept.get(option.slots) if kept else None
         obstacle = obstacle or _obstacle(option, is_avoided, now)
         prospects.append(Prospect(option, obstacle, is_avoided))
@@ -101,10 +101,6 @@ def _ratio(one: TrackRecord, other: TrackRecord) -> float:
     if 1 / tolerance < slowness < tolerance:
         slowness = 1
     return slowness * (one.load + 1) / (other.load + 1)
-
-
-def _is_up(option: Option) -> bool:
-    return not option.record.is_down and option.slots.size > 0
 
 
 def _preferred(prospects: Sequence[Prospect]) -> Sequence[Prospect]:

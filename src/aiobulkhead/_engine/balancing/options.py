@@ -28,6 +28,11 @@ class Option:
         self.trial = Ticket(call.max_wait, call.priority, call.kind, call.tenant)
         self.lender: Ticket | None = None  # an open call of the same caller's, at this bulkhead
 
+    @property
+    def is_up(self) -> bool:
+        """It is neither down nor pinned at 0."""
+        return not self.record.is_down and self.slots.size > 0
+
     def needs(
         self,
         cost: Mapping[str, float],
