@@ -459,6 +459,14 @@ async def test_inner_transport_is_entered_and_left(lib):
     assert steps == ["entered", "closed"]
 
 
+async def test_inner_transport_need_not_be_hashable(lib):
+    class Inner(lib.MockTransport):
+        __hash__ = None  # as for a dataclass
+
+    client, _ = lib.client(Inner(lambda request: lib.Response(200)))
+    assert (await client.get(URL)).status_code == 200
+
+
 async def test_transport_serves_one_client_after_another(lib, server):
     before, transport = asyncio.all_tasks(), lib.Transport()
     for _ in range(2):

@@ -297,7 +297,7 @@ def test_unknown_option_names_what_the_user_called(name, make):
 @on_virtual_time
 async def test_shed_early_is_warned_of_if_callers_do_not_wait(max_wait, count, caplog):
     bulkhead = fixed(1, shed_early=True, max_wait=max_wait)
-    await hold(bulkhead)
+    _holder = await hold(bulkhead)
     assert {await attempt(bulkhead) for _ in range(3)} <= {Reason.FULL, Reason.TIMEOUT, Reason.SHED}
     assert sum("shed_early does nothing" in text for text in warnings(caplog)) == count
 

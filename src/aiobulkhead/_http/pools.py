@@ -61,7 +61,7 @@ class Pool:
 
     def __init__(self, direct: Any, routes: list[tuple[Any, Any]]) -> None:
         self._direct, self._routes = direct, routes
-        self._transports = {direct, *(transport for _, transport in routes)}
+        self._transports = [direct, *(each for _, each in routes if each is not direct)]
         self.open_requests = 0  # counted only on an event loop
 
     def transport_for(self, url: object) -> Any:
