@@ -1,5 +1,8 @@
 """Keys and replicas that differ, fail and recover."""
 
+from statistics import mean
+
+import httpx
 import pytest
 
 from aiobulkhead import AIMD, Fixed
@@ -68,6 +71,19 @@ async def test_slow_or_flaky_replica_gets_little():
     await service.offer(40, 10)
     assert max((await service.shares(40, 20))[2:]) < 0.05
     await service.drain()
+
+
+@on_virtual_time
+async def test_404s_from_all_replicas_alike_leave_the_load_even():
+    class HalfEmpty(Replica):
+        async def __call__(self, request):
+            await super().__call__(request)
+            return httpx.Response(self.rng.choice([200, 404]))
+
+    service = Service([HalfEmpty(10, 0.5) for _ in range(4)], policy=Fixed(), timeout=60)
+    samples = await service.offer(60, 30)
+    await service.drain()
+    assert mean(sample.latency for sample in samples) < 1.08 * 0.5
 
 
 @on_virtual_time

@@ -12,12 +12,10 @@ from typing import NamedTuple
 from ..._types import Reason
 from ..obstacles import Obstacle
 from ..semaphore import Semaphore
+from .averages import slowness
 from .health import SETTLE_SECONDS, TrackRecord
 from .options import Option
 
-# Averages within this factor count as equal, or within more if they are of few calls. With less,
-# chance starves one of several equals.
-TOLERANCE = 1.25
 # One whose expected latency is this many times the best is left out of the draw, or two bad ones
 # would often be drawn together. With less, all clients go to the same few.
 OUTLIER = 4
@@ -94,13 +92,7 @@ def is_better(one: TrackRecord, other: TrackRecord) -> bool:
 
 def _ratio(one: TrackRecord, other: TrackRecord) -> float:
     """The latency that a call can expect at one, over that at the other. Errors count as slow."""
-    slowness = one.averages.error_penalty() / other.averages.error_penalty()
-    if (latency := one.averages.latency) and (others_latency := other.averages.latency):
-        slowness *= latency / others_latency
-    tolerance = TOLERANCE ** max(one.averages.uncertainty, other.averages.uncertainty)
-    if 1 / tolerance < slowness < tolerance:
-        slowness = 1
-    return slowness * (one.load + 1) / (other.load + 1)
+    return slowness(one.averages, other.averages) * (one.load + 1) / (other.load + 1)
 
 
 def _preferred(prospects: Sequence[Prospect]) -> Sequence[Prospect]:

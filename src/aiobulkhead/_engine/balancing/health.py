@@ -15,6 +15,7 @@ from ..constraint import Constraint
 from ..governor import Governor
 from ..semaphore import Semaphore
 from ..ticket import Ticket
+from .averages import Averages
 from .options import BalancedTicket
 
 # Failures in a row that take it down. With fewer, stray errors do; each one more is a lost request.
@@ -29,24 +30,13 @@ LATE_SECONDS = 0.25
 # An endpoint hangs if none of its newest calls is answered, and two or more of them are together
 # late by this many times that long. Less takes slow calls for hung ones; more loses more calls.
 HUNG_FACTOR = 4
-SLOWEST_DECAY = 0.99  # by which the slowest latency fades with each success
 # A call that has been answered, and has run well for these seconds since, counts as a success of a
 # probe or a slow start. A stream may take minutes to end, but often fails just after it begins.
 SETTLE_SECONDS = 1.0
 
-# Calls over which latency and errors are averaged. With fewer, chance makes the shares uneven.
-MEMORY = 20
-FEWEST_SAMPLES = 5  # below which its latency is unknown, since the first calls also connect
-# Seconds without a call after which its averages are out of date. It then gets one, which largely
-# replaces them. Shorter sends more to a slow endpoint; longer is late to see that it has recovered.
+# Seconds without a call after which its averages are out of date, and it gets one. Shorter sends
+# more to a slow endpoint; longer is late to see that it has recovered.
 STALE_SECONDS = 3.0
-FADE_SECONDS = STALE_SECONDS / 2  # of silence, in which the past loses all but 1/e of its weight
-# Seconds added to every latency, so that differences which nobody would notice move no traffic.
-NEGLIGIBLE = 0.005
-# Expected latency is divided by the success rate to this power: a fifth failing counts as 2.4 times
-# as slow. At 1, an endpoint that fails half its calls at once would still get its full share.
-ERROR_WEIGHT = 4
-LOWEST_SUCCESS_RATE = 0.05  # that is reckoned with, so that nothing is divided by 0
 
 BAD_ACCOUNT = "rejects its key or its account"
 
@@ -62,46 +52,6 @@ class OutageLog(Protocol):
     def down(self, cause: str, now: float) -> None: ...
 
     def up(self, seconds: float) -> None: ...
-
-
-class FadingMean:
-    """The mean of about the last `MEMORY` samples, or of fewer after a silence."""
-
-    def __init__(self, value: float) -> None:
-        self.value, self.count, self._updated = value, 0.0, math.inf
-
-    def add(self, sample: float, sent: float, now: float) -> None:
-        silence, self._updated = max(0.0, sent - self._updated), now
-        self.count = min(MEMORY, self.count * math.exp(-silence / FADE_SECONDS) + 1)
-        self.value += (sample - self.value) / self.count
-
-
-class Averages:
-    """Of latency and of success. Latency's is geometric, so that a long tail does not sway it."""
-
-    def __init__(self) -> None:
-        self.slowest = 0.0  # of the recent successes
-        self._success_rate, self._log_latency, self._samples = FadingMean(1), FadingMean(0), 0
-
-    @property
-    def latency(self) -> float | None:
-        return math.exp(self._log_latency.value) if self._samples >= FEWEST_SAMPLES else None
-
-    @property
-    def uncertainty(self) -> float:
-        """The error to expect in them, as a multiple of that with a full memory."""
-        return math.sqrt(MEMORY / max(1, self._success_rate.count))
-
-    def add(self, latency: float | None, sent: float, now: float) -> None:
-        """`latency` is None for a call that did not succeed."""
-        self._success_rate.add(latency is not None, sent, now)
-        if latency is not None:
-            self._samples += 1
-            self._log_latency.add(math.log(latency + NEGLIGIBLE), sent, now)
-            self.slowest = max(latency, self.slowest * SLOWEST_DECAY)
-
-    def error_penalty(self) -> float:
-        return max(LOWEST_SUCCESS_RATE, self._success_rate.value) ** -ERROR_WEIGHT
 
 
 class TrackRecord(Constraint):
@@ -177,7 +127,7 @@ class TrackRecord(Constraint):
     def _look_for_hang(self, others_slowest: float, now: float) -> None:
         """A hung call fails only at its timeout, which may be minutes away."""
         slowest = self.averages.slowest
-        if self.averages.latency is None:
+        if not self.averages.knows_latency:
             slowest = max(slowest, others_slowest) if others_slowest else math.inf
         self._late_after = slowest
         allowed = max(LATE_SECONDS, slowest)
