@@ -44,8 +44,15 @@ def families() -> None:
 
 def job_row(name: str, job: Job) -> list[object]:
     least = virtual_time.run(job.least_time())
-    on, off = (virtual_time.run(job.run(respect_rate_limits=flag)) for flag in (True, False))
-    times = [f"{each.seconds:,.0f} s ({each.seconds / least:.2f}x)" for each in (on, off)]
+    deadline = 3 * least + 60
+    on, off = (
+        virtual_time.run(job.run(deadline=deadline, respect_rate_limits=flag))
+        for flag in (True, False)
+    )
+    times = [
+        f"{seconds:,.0f} s ({seconds / least:.2f}x)" if seconds < math.inf else "over 3x"
+        for seconds in (on.seconds, off.seconds)
+    ]
     counts = [f"{on.refused} / {off.refused:,}", f"{on.lost} / {off.lost}"]
     return [name, sum(item.timed for item in job.items), f"{least:,.0f} s", *times, *counts]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -84,8 +85,11 @@ class Job:
     items: list[Item]
     workers: int | None = None  # by default, all the items are in one `gather`
 
-    async def run(self, seed=0, **options):
-        """Each item is tried until it is served, with Retry-After or else the SDKs' back-off."""
+    async def run(self, seed=0, deadline=None, **options):
+        """Each item is tried until it is served, with Retry-After or else the SDKs' back-off.
+
+        A job that outlasts `deadline` seconds is stopped, and takes an infinite time.
+        """
         client, _ = client_of(self._site(seed), **options)
         rng, began = Random(seed), time.monotonic()
         first_wave = min(100, self.workers or 100, len(self.items))
@@ -101,7 +105,10 @@ class Job:
                 backoff = 0.5 * 2 ** min(tries - 1, 7) * rng.uniform(0.75, 1)
                 await asyncio.sleep(float(response.headers.get("retry-after", backoff)))
 
-        await self._serve_all(serve)
+        try:
+            await asyncio.wait_for(self._serve_all(serve), deadline)
+        except TimeoutError:
+            return Outcome(math.inf, refused, lost)
         return Outcome(time.monotonic() - began, refused, lost)
 
     async def least_time(self, seed=0):
@@ -187,7 +194,7 @@ def _secondary_limit(provider):
 def _spent(status, age=0, reset=3600):
     def reply(provider):
         then = provider_time() - age
-        false = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(int(then + reset))}
+        false = {"X-RateLimit-remaining": "0", "X-RateLimit-reset": str(int(then + reset))}
         headers = provider.headers(provider.quota) | false | {"Date": formatdate(then)}
         return httpx.Response(status, headers=headers)
 

@@ -111,7 +111,7 @@ class SlidingWindow:
         return max(0, math.floor(self.limit - self._used_at(time.monotonic()) + 1e-6))
 
     def wait(self, cost):
-        now, step = time.monotonic(), self.period / self.limit / 10
+        now, step = time.monotonic(), self.period / 200
         return next(
             n * step for n in count() if self._used_at(now + n * step) + cost <= self.limit + 1e-6
         )
