@@ -9,7 +9,7 @@ from tests.support.quota_jobs import JOBS
 MORE_REFUSALS = {
     "one window, 420 routes": 0.05,
     "one window, 5 keys": 0.05,
-    "Retry-After, one limit for 12 routes": 0.25,
+    "Retry-After, one limit for 12 routes": 0.35,
     "Groq, an unstated limit for each minute": 0.12,
     "Gemini, a wait in the body": 0.05,
     "Docker Hub, a window after the figure": 0.06,  # the probes of two hours

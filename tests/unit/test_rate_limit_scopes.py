@@ -13,6 +13,7 @@ from aiobulkhead import BulkheadFull, Fixed, Reason
 from aiobulkhead._bulkhead import runtime_of
 from aiobulkhead._http.rate_limits import account, follow
 from aiobulkhead._http.rate_limits.budget import FIRST_PROBE, LONGEST_PROBE
+from aiobulkhead._policies.pacing import Pacer
 from tests.support import quota_servers as servers
 from tests.support.quota_servers import FixedWindow, Provider, TokenBucket, client_of
 from tests.support.virtual_time import on_virtual_time
@@ -201,6 +202,15 @@ async def test_cap_on_concurrency_still_lowers_the_limit(headers, routes):
     responses = await asyncio.gather(*map(client.get, urls))
     assert group.bulkhead(HOST).limit < 30
     assert sum(response.is_success for response in responses) > 330
+
+
+def test_success_that_was_in_flight_when_a_pause_began_does_not_set_a_slow_pace():
+    pacer = Pacer()
+    pacer.refused(sent=0.0, asked=30, now=0.01)
+    pacer.accepted(sent=0.0, now=0.1)
+    pacer.refused(sent=0.0, asked=30, now=0.2)
+    pacer.accepted(sent=30.2, now=30.3)
+    assert pacer.gap == 0
 
 
 # Doubt

@@ -94,6 +94,7 @@ class Pacer:
         self._refusals = 0  # in a row
         self._successes = 0  # in this cycle
         self._latency = 0.0
+        self._paused_at = -math.inf
         self._cycle_began = self._last_sent = self._last_success = self._closed_until = -math.inf
 
     def wait(self, now: float) -> float:
@@ -111,6 +112,7 @@ class Pacer:
         self._refusals += 1
         if asked and not self.gap:
             self._stalled = True  # the caller's own pause does the backing off
+            self._paused_at = now
         elif self.gap or self._backoff.gap or self._refusals >= STALL:
             self._stalled = True
             self._closed_until = max(self._closed_until, now + (asked or 0))
@@ -119,7 +121,8 @@ class Pacer:
     def accepted(self, sent: float, now: float) -> None:
         self._latency += (now - sent - self._latency) / (LATENCY_MEMORY if self._latency else 1)
         # While requests were being served, a cap on concurrency may explain the refusals.
-        if self._stalled and (self.gap or sent > self._last_success):
+        # One that was already on its way when a pause began does not end the stall either.
+        if self._stalled and (self.gap or sent > max(self._last_success, self._paused_at)):
             self._end_cycle(sent)
         self._refusals, self._last_success = 0, now
         self._successes += 1

@@ -108,6 +108,7 @@ class Throttle(Hold):
             asked = None
         if asked:
             self.pause.extend(refusal.until, refusal.at)
-        self.pacer.refused(request.sent, asked, refusal.at)
+        if asked or not refusal.asked or self.pacer.gap:  # or else the scope's own pause will do
+            self.pacer.refused(request.sent, asked, refusal.at)
         self.lone_refusals = self.lone_refusals + self._others_served if same_scope else 0
         self.last_refusal, self._served, self._others_served = refusal, False, False
