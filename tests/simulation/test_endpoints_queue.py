@@ -244,6 +244,20 @@ async def test_dry_run_admits_everyone_and_counts_what_all_together_would_refuse
 
 
 @on_virtual_time
+async def test_dry_run_stays_balanced_after_calls_over_the_limit_have_hung():
+    site = Site(limit=2, max_wait=0, enforce=False)
+    await asyncio.gather(*await site.many(20, seconds=0.1))
+    tasks = [await site.start("http://only-a.test", seconds=s) for s in (20, 20, *[60] * 8)]
+    for _ in range(70):
+        await site.client.get(ALL, params={"seconds": 0.1})
+        await asyncio.sleep(1)
+    await asyncio.gather(*tasks, *await site.many(4, tag="burst"))
+    assert Counter(name for tag, name, _ in site.sent if tag) == {"a": 2, "b": 2}
+    await asyncio.gather(*await site.many(20, tag="flood"))
+    assert 7 <= Counter(name for tag, name, _ in site.sent if tag == "flood")["a"] <= 13
+
+
+@on_virtual_time
 async def test_requests_made_while_a_response_is_open_borrow_its_slot():
     site = Site()
 

@@ -5,6 +5,7 @@ success brings it back up, with a slow start.
 """
 
 import math
+from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import takewhile
 from typing import Protocol
@@ -116,7 +117,7 @@ class TrackRecord(Constraint):
         self._look_for_hang(others_slowest, now)
 
     def _count_settled(self, now: float) -> None:
-        for call in self._running:
+        for call in self._counted():
             if call.latency is None or call.outcome is not Outcome.SUCCESS or _verdict(call):
                 continue
             is_news = call not in self._settled and call.began >= self._down_since
@@ -141,7 +142,8 @@ class TrackRecord(Constraint):
     def sent(self, now: float, is_probe: bool) -> None:
         self._last_active = now
         if is_probe:
-            self._report_outage(now)
+            if self._probing_since < now:  # an earlier probe has not brought it back
+                self._report_outage(now)
             self._probing_since = min(self._probing_since, now)
             self._backoff.failed(now, now)  # until it succeeds, so that a probe may also hang
         elif self.is_down:  # all are, and it takes its full share, so it needs no slow start
@@ -171,6 +173,10 @@ class TrackRecord(Constraint):
     def forked(self) -> None:
         self._written_off, self._settled = set(), set()
 
+    def _counted(self) -> Iterator[Ticket]:
+        """The calls whose end it will hear of: not those that only a dry run let past."""
+        return (call for call, counts in self._running.items() if counts)
+
     def _is_newest_unanswered(self, call: Ticket) -> bool:
         return call.latency is None and call.began > self._newest_success
 
@@ -182,7 +188,7 @@ class TrackRecord(Constraint):
         if self.is_down:
             self.is_down = False
             self._written_off = {
-                call for call in self._running if call.latency is None and call.began < ticket.began
+                c for c in self._counted() if c.latency is None and c.began < ticket.began
             }
             self._window = self.load + 2 if ticket.began >= self._probing_since else math.inf
             self._log.up(now - self._down_since)
