@@ -50,7 +50,9 @@ class Reckoning:
     def __init__(self, first: Reading) -> None:
         self.unit = first.unit
         self.limit = first.remaining + 1 if math.isnan(first.limit) else first.limit
-        self.usage = Usage(least_price=1 if first.unit is Unit.REQUESTS else 0)
+        counts_requests = first.unit is Unit.REQUESTS
+        rounding = self.limit / 20 if first.unit is Unit.OUTPUT_TOKENS else 0
+        self.usage = Usage(least_price=1 if counts_requests else 0, rounding=rounding)
         self.anchor = Anchor(self.limit, -math.inf)
         self.reordering = REORDERING  # less for a quota with a short period
         self.last_sent = -math.inf

@@ -35,6 +35,11 @@ def budget_to_join(
 ) -> Budget | None:
     """Another scope's budget, if it explains why less is left than `own` had reckoned."""
     seemed, candidates = scope.likely_joins.pop(kind, None), list(_candidates(groups, kind, own))
+    if sighting.reading.unit is not Unit.REQUESTS and not own.sightings:
+        # Tokens show sharing too late, and belong to a model, so ids agree unless they conflict.
+        for group, other in candidates:
+            if group.is_of_ids and not group.is_divided(kind) and isinstance(other, Budget):
+                return other if parts_from(other, sighting) is None else None
     if not candidates or not own.shows_others(sighting):
         return None
     for group, other in candidates:

@@ -80,6 +80,7 @@ def _bucket_period(sighting: Sighting) -> tuple[float, float]:
         return 0, math.inf
     least_used = used - sighting.rounding
     # An overdrawn bucket states 0, and takes longer than its period to fill.
-    most_used = used + sighting.rounding if reading.remaining else 2 * used
+    overdrawn = math.inf if reading.unit is Unit.OUTPUT_TOKENS else 2 * used
+    most_used = used + sighting.rounding if reading.remaining else overdrawn
     longest = most * reading.limit / least_used if least_used > 0 else math.inf
     return least * reading.limit / most_used, longest

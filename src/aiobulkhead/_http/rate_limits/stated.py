@@ -98,8 +98,9 @@ def _read(
         scope.move_to(kind, budget, now)
     elif parted_at is not None:
         scope.separate[kind] = now
-    budget.read(sighting)
+    # The vote comes first: it counts requests in flight, whose cost would look like a peer's.
     scoped.account.vote(scoped.path, kind, budget, groups, parted_at, now)
+    budget.read(sighting)
     return budget
 
 

@@ -15,10 +15,11 @@ SHARED = 1.25
 class Usage:
     """Both figures are in the quota's units, for each unit of a request's estimated weight."""
 
-    def __init__(self, least_price: float) -> None:
+    def __init__(self, least_price: float, rounding: float) -> None:
+        """`rounding` is how much can be spent without showing in the stated level."""
         self.price = 1.0  # what our own request costs
         self.drain = 1.0  # the same, with what others spend meanwhile: the price over our share
-        self._least_price = least_price
+        self._least_price, self._rounding = least_price, rounding
         self._spent = self._weight = self._doubtful = 0.0
         self._steps: deque[float] = deque(maxlen=PRICE_STEPS)
 
@@ -41,7 +42,8 @@ class Usage:
         if alone and not doubtful and spent > 0:
             self._steps.append(spent / weight)
         if self._weight:
-            self.confine(self._spent / (self._weight + doubtful), self._spent / self._weight)
+            most_spent = max(self._spent, self._rounding)
+            self.confine(self._spent / (self._weight + doubtful), most_spent / self._weight)
 
     def confine(self, lowest: float, highest: float) -> None:
         """The drain is between these. It moves only as far as that forces it."""

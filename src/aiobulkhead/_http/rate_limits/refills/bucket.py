@@ -141,6 +141,8 @@ class SteadyRefill(Refill):
         used, reset = limit - reading.remaining, reading.reset + latency * reading.dated
         if reading.unit is Unit.OUTPUT_TOKENS and not reading.remaining and reset > self.period:
             return limit - reset * self._rate
+        if reading.dated and reading.unit is not Unit.REQUESTS and used < limit / 20:
+            return reading.remaining  # both figures are rounded by more than has been used
         if used > self._most_used / 2:  # the reading of a fuller bucket is mostly rounding
             self._most_used = max(self._most_used, used)
             if reset > 0:
