@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aiobulkhead import Bulkhead, BulkheadFull, Outcome
+from aiobulkhead import BulkheadFull, Outcome
 
 from . import virtual_time
 from .dependency import Dependency, Throttled
@@ -47,10 +47,8 @@ class Score:
 
 
 class Simulation:
-    def __init__(
-        self, scenario: Scenario, make: Factory, seed: int, pins: list[int] | None
-    ) -> None:
-        self.scenario, self.pins, self.rng = scenario, pins, random.Random(seed)
+    def __init__(self, scenario: Scenario, make: Factory, seed: int) -> None:
+        self.scenario, self.rng = scenario, random.Random(seed)
         first = scenario.stages[0]
         self.batch, self.stage, self.stopped = first.rate == BATCH, 0, False
         settings = None if self.batch else 0, first.work + first.transit, scenario.initial_limit
@@ -74,8 +72,6 @@ class Simulation:
             for index, stage in enumerate(self.scenario.stages):
                 self.stage = index
                 self.dependency.change(stage)
-                for limiter in self.limiters if self.pins else ():
-                    limiter.pin(self.pins[self.stage])
                 with suppress(TimeoutError):
                     async with asyncio.timeout(stage.seconds):
                         await (asyncio.Future() if self.batch else self.arrive(stage.rate))
@@ -183,33 +179,9 @@ class Simulation:
         )
 
 
-def simulate(
-    scenario: Scenario, make: Factory, seed: int = 1, pins: list[int] | None = None
-) -> Score:
-    """`pins` holds each process at one limit for each stage."""
+def simulate(scenario: Scenario, make: Factory, seed: int = 1) -> Score:
     logging.disable(logging.WARNING)
     try:
-        return virtual_time.run(Simulation(scenario, make, seed, pins).run(), 100 + 13.7 * seed)
+        return virtual_time.run(Simulation(scenario, make, seed).run(), 100 + 13.7 * seed)
     finally:
         logging.disable(logging.NOTSET)
-
-
-def some_fixed_limit_meets(scenario: Scenario) -> bool:
-    """Whether a limit chosen for each stage, with hindsight, meets the scenario."""
-
-    def make(max_wait: float | None, latency: float, initial: int) -> Bulkhead:
-        return Bulkhead("hindsight", max_wait=max_wait)
-
-    knees = [
-        (0.85 * scenario.quota * stage.work or stage.workers or 2)
-        * (1 + stage.transit / stage.work)
-        / scenario.processes
-        for stage in scenario.stages
-    ]
-    generous = (100,) if scenario.min_goodput > 0.9 else ()
-    return any(
-        simulate(scenario, make, pins=[max(1, round(knee * part)) for knee in knees]).meets(
-            scenario
-        )
-        for part in (*generous, 1.15, 1.4, 1, 1.8)
-    )
