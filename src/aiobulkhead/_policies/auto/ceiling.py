@@ -1,202 +1,262 @@
-"""The upper bound that errors set on the limit, if load is what causes them.
+"""The upper bound that errors set on the limit, for as long as load seems to cause them.
 
-Successes raise it a little and errors cut it, so that errors settle near the accepted rate. A run
-of errors is an outage: the ceiling plunges, and a slow start brings it back.
+Each error cuts the ceiling and each success raises it a little, so errors settle near the accepted
+rate. Errors that go on however low it gets are a background, and the ceiling is lifted.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
-from ..._types import Outcome
-from ..detail import AdmittedCall
-from ..protocol import Load
-from .attribution import FEWEST, MEMORY, Attribution, Sample
+from .demand import Demand
+from .timing import Sample
 
-# The shares of quick overloads, and of timeouts or failures, that raise no alarm. More leaves a
-# real limit to the slower test; less refuses calls until a background has been recognised.
-USUAL_REFUSALS, USUAL_FAILURES = 0.05, 0.22
-# A share of errors among the last few calls above DENSE is an outage, and each new error then takes
-# PLUNGE times that share of the ceiling. Less DENSE plunges by chance; less PLUNGE wastes calls.
-DENSE, PLUNGE = 0.45, 0.75
-# Any other error takes CUT of the ceiling, and much less below SMALL slots, which evens out a
-# fleet. More CUT idles the dependency; more SMALL wastes calls.
-CUT, MOST_CUT, SMALL = 0.14, 3, 7
-# An error within this many holds of filling a new slot only takes that slot back. More
-# starves the smallest of a fleet; less idles a dependency that has one client.
-NEW_SLOT = 0.25
-# Slots come back twice as fast after this many times the usual run of successes plus a round.
-# Fewer overshoots a quota; more is slow to use capacity that has returned.
+# The alarm is a CUSUM test, which needs ALARM_ERRORS more than ALARM_SHARE of the calls. Less
+# limits a small server that is now and then full; more lets a fleet waste calls.
+ALARM_SHARE, ALARM_ERRORS = 0.25, 8
+# This share is enough if there is another sign of load. More lets one process of a fleet go
+# unlimited while the others give way; less refuses calls to test every background.
+STRAINED_SHARE = 0.08
+# An error takes CUT of the ceiling, within these slots. Large ceilings so lose more than small
+# ones, which evens out a fleet. More idles the dependency; less wastes calls.
+CUT, LEAST_CUT, MOST_CUT = 0.125, 0.75, 3
+# With a backlog, an error also rests one slot for this many successes, so that a process that has
+# none can take it. Fewer starve that process; more idle a small server.
+YIELD_CALLS = 2
+# Slots come back twice as fast after this many times the usual run of successes. Fewer overshoot a
+# quota; more are slow to use capacity that has returned.
 PATIENCE = 3
-# Holds by which nearly every success has come back. An overload slower than that timed out.
-SLOW = 3
+UNUSED_CALLS = 100  # successes with room to spare that lift it; fewer lift it between bursts
+# The test for a background holds the ceiling at TEST_LEVEL of where it stood for a round of
+# TEST_ERRORS, twice over. Higher or fewer clears load by chance; lower or more refuses calls.
+TEST_LEVEL, TEST_ERRORS = 0.6, 8
+# Overloads need this many rounds at the lowest limit. Fewer has a fleet take each other's 429s for
+# a background; more starves a small process that gets stray ones.
+ROUNDS_AT_LOWEST = 5
+PROVEN = 2  # load is the cause if errors fall to this many times the rate; more believes chance
+MOSTLY = 0.7  # overloads above this share are never a background; more ignores a full server
+EXCUSED = 1.3  # times its share, for the errors that a background explains; less slides back down
+FADE = 0.99  # what each error under a ceiling leaves of a background; more excuses real overloads
+FORGET = 2  # a background is at most this many times the share of errors; less forgets it by chance
+SHARE_CALLS = 100  # over which the share of errors is taken; fewer forget a background by chance
+OUTAGE = 8  # errors in a row that are an outage; fewer happen by chance, more waste calls
+# After one, the ceiling returns to REBOUND of where it was, within REBOUND_CALLS successes. More or
+# sooner runs into a quota again; less or later is slow to recover.
+REBOUND, REBOUND_CALLS = 0.9, 8
 
-REFUSALS = "the dependency is answering 429 or timing out"
-TIMEOUTS = "calls are timing out"
-FAILURES = "calls fail more often when more are in flight"
+
+@dataclass(slots=True)
+class ErrorAlarm:
+    """Watches one spell of errors, while there is no ceiling."""
+
+    share: float = ALARM_SHARE  # of errors, that it lets pass
+    has_background: bool = False
+    score: float = 0.0
+    errors: int = 0
+    mean_concurrency: float = 0.0  # at which they began
+    least_concurrency: float = math.inf
+
+    @property
+    def _odds(self) -> float:
+        return self.share / (1 - self.share)
+
+    def failed(self, call: Sample, in_flight: int) -> bool:
+        """Whether errors are now clearly too many."""
+        self.score, self.errors = self.score + 1, self.errors + 1
+        self.mean_concurrency += (call.concurrency - self.mean_concurrency) / self.errors
+        self.least_concurrency = min(self.least_concurrency, call.concurrency)
+        # A burst's quick errors come back before its successes, so count those as on their way.
+        pending = max(0, in_flight - self.least_concurrency)
+        return self.score >= ALARM_ERRORS * (2 if self.has_background else 1) + pending * self._odds
+
+    def succeeded(self, call: Sample, rate: float) -> bool:
+        """Whether the spell is over. A success below every error says little about a cap."""
+        counts = self.has_background or call.concurrency >= self.least_concurrency
+        self.score -= self._odds if counts else rate
+        return self.score <= 0
+
+
+@dataclass(slots=True)
+class BackgroundTest:
+    """Holds the ceiling up at a floor, and counts the errors that go on pressing it down."""
+
+    floor: float
+    rounds: int = 0  # in a row that looked like a background
+    # The present round.
+    began: float = math.inf
+    errors: int = 0
+    successes: int = 0
+    complete: bool = False  # a call that began in it has succeeded, so the floor has been felt
+
+    def succeeded(self, call: Sample) -> None:
+        self.successes += 1
+        self.complete |= call.began >= self.began
+
+    def failed_at_floor(self, demand: Demand, of_load: bool, proven: bool) -> float | None:
+        """The share of errors, once it is clear that no limit makes them rarer.
+
+        If load has been `proven` to cause them, only the lowest limit can show that.
+        """
+        if not self.errors:
+            self.began, self.successes, self.complete = demand.now, 0, False
+        self.errors += 1
+        if self.errors < TEST_ERRORS:
+            return None
+        share, self.errors = self.errors / (self.errors + self.successes), 0
+        lowest = self.floor <= demand.min_limit
+        counts = (lowest or not proven) and share < MOSTLY and self.complete
+        self.rounds = self.rounds + 1 if counts or (lowest and not of_load) else 0
+        if self.rounds >= (ROUNDS_AT_LOWEST if of_load and lowest else 2):
+            return share
+        self.floor = max(demand.min_limit, TEST_LEVEL * self.floor)
+        return None
+
+
+@dataclass(slots=True)
+class Recovery:
+    """Remembers where the ceiling was before an outage, and brings it back in a slow start."""
+
+    good: float  # the ceiling when calls last succeeded
+    target: float = 0.0
+    down: bool = False
+    down_at: float = -math.inf
+    busy: float = 0.0  # seconds that successes have taken since then
+
+    def go_down(self, demand: Demand) -> None:
+        if not self.down:
+            if demand.waiting and -math.inf < self.down_at < demand.now:
+                # A backlog that runs into one outage after another has found a quota. By Little's
+                # law, what successes kept busy in between is what it sustains.
+                self.good = min(self.good, self.busy / (demand.now - self.down_at) / REBOUND)
+            self.down, self.down_at, self.busy = True, demand.now, 0.0
+
+    def succeeded(self, call: Sample, slots: float) -> float:
+        """The slots to give back."""
+        self.busy += call.held
+        if not self.down:
+            self.good = max(slots, self.target, call.concurrency)
+        elif call.began >= self.down_at:  # older calls go on succeeding after a quota has run out
+            self.down, self.target = False, REBOUND * self.good
+        return max(0.0, min(self.target - slots, max(1, self.target / REBOUND_CALLS)))
+
+
+@dataclass(slots=True)
+class Bound:
+    """A ceiling that is in force."""
+
+    slots: float
+    test: BackgroundTest
+    recovery: Recovery
+    successes: int = 0  # since an error
+    unused: int = 0  # successes since it last held a caller back
+    backlog: bool = False  # callers were waiting at the last error
+    proven: bool = False  # errors became rare while it held callers back
+
+    @property
+    def limit(self) -> int:
+        return max(1, int(self.slots) - (self.backlog and self.successes < YIELD_CALLS))
+
+    @property
+    def cut(self) -> float:
+        return max(LEAST_CUT, min(MOST_CUT, CUT * self.slots))
 
 
 class Ceiling:
-    """Fed each outcome, and read after each tick. `limit` is infinite until errors call for one."""
+    """For one sort of error. If they are `of_load`, like 429s, it never ignores all of them."""
 
     __slots__ = (
-        *("_before", "_began", "_busy", "_cut_at", "_errors", "_filled", "_held", "_in_flight"),
-        *("_kept", "_plunged_at", "_plunging", "_rate", "_rebound", "_recent", "_room_at", "_run"),
-        *("_sorts", "_step", "_streak", "_successes", "hold", "interval", "limit", "reason"),
-        *("routine", "watching"),
+        *("_alarm", "_background", "_bound", "_in_a_row", "_of_load", "_rate", "_share"),
+        *("reason", "routine"),
     )
 
-    def __init__(self, rate: float) -> None:
-        self._rate, self.interval, self._in_flight, self._filled = rate, math.inf, 0, 0
-        self._sorts: dict[str, Attribution] = {}
-        self.watching = False  # whether it needs to hear of successes, which costs time
-        # Since the last tick: the errors, the successes, their time, and when the last one began.
-        self._errors: list[tuple[str, float, int]] = []
-        self._successes, self._held, self._began = Sample(), 0.0, 0.0
-        self.hold = self._recent = 0.0  # a success's mean time; errors' share of the last calls
-        self._run = self._busy = 0.0  # successes since a cut; their time since a plunge
-        self._before = self._step = 0.0  # the limit before the ceiling; slots a success rebounds
-        self._streak = 0  # errors since a success
-        self._kept = 0.0  # calls that were in flight at a plunge, and succeeded
-        self._cut_at = self._room_at = -math.inf
-        self.limit, self.reason, self.routine = math.inf, "", False
-        self._rebound, self._plunging = 0.0, False  # the level that a slow start returns to
-        self._plunged_at: float | None = None
+    def __init__(self, rate: float, of_load: bool) -> None:
+        self._rate, self._of_load = rate, of_load
+        self._alarm, self._in_a_row = ErrorAlarm(), 0
+        self._bound: Bound | None = None
+        self._share = self._background = 0.0  # of errors: all, and those that load does not cause
+        self.reason, self.routine = "", True
 
     @property
-    def outage(self) -> bool:
-        return self.limit < self._rebound
+    def limit(self) -> float:
+        return math.inf if self._bound is None else self._bound.limit
 
     @property
-    def level(self) -> float:
-        """The ceiling, or where it is coming back to."""
-        return max(self.limit, self._rebound)
+    def wants_fewer(self) -> bool:
+        return self._bound is not None and round(self._bound.slots) <= 1
 
-    def succeeded(self, call: AdmittedCall, held: float) -> None:
-        successes, concurrency = self._successes, call.concurrency
-        successes.calls += 1
-        successes.total += concurrency
-        successes.squares += concurrency * concurrency
-        self._held += held
-        self._began = call.began
+    @property
+    def idle(self) -> bool:
+        """Whether a new one would do as well."""
+        return self._bound is None and not self._alarm.errors and self._share < 0.1 / SHARE_CALLS
 
-    def failed(self, call: AdmittedCall, held: float, outcome: Outcome) -> None:
-        slow = held > SLOW * self.hold > 0
-        sort = FAILURES if outcome is Outcome.FAILURE else TIMEOUTS if slow else REFUSALS
-        if sort not in self._sorts:
-            usual = USUAL_REFUSALS if sort == REFUSALS else USUAL_FAILURES
-            self._sorts[sort] = Attribution(usual, wary=sort == FAILURES)
-        if len(self._errors) < MEMORY:  # there is no tick while the limit is pinned
-            self._errors.append((sort, call.began, call.concurrency))
-        self.interval, self.watching = 0.0, True
+    def tick(self, demand: Demand) -> None:
+        if self._bound and demand.unmet and demand.limit >= self._bound.limit:
+            self._bound.unused = 0
 
-    def reset(self) -> None:
-        self._errors.clear()
-        self._lift("going on from the limit that was set")
+    def succeeded(self, call: Sample) -> None:
+        self._in_a_row = 0
+        self._share -= self._share / SHARE_CALLS
+        self._background = min(self._background, FORGET * self._share)
+        if self._bound:
+            self._give_back(self._bound, call)
+        elif self._alarm.errors and self._alarm.succeeded(call, self._rate):
+            self._alarm = ErrorAlarm()
 
-    def tick(self, load: Load, target: float) -> None:
-        """`target` is the limit that latency allows. A ceiling idle above it is lifted."""
-        calls = int(self._successes.calls)
-        admitted = max(0, calls + len(self._errors) + load.in_flight - self._in_flight)
-        self._in_flight, self.interval = load.in_flight, math.inf
-        self._recent *= (1 - 1 / FEWEST) ** admitted
-        for cause in self._sorts.values():
-            cause.note(self._successes, self._began, admitted, load.in_flight)
-        if calls:
-            self.hold += (self._held - calls * self.hold) / (calls + MEMORY * (self.hold > 0))
-            self._busy += self._held
-            self._successes, self._held, self._streak = Sample(), 0.0, 0
-            if self.limit < math.inf:
-                self._give_back(calls, target)
-        if self._filled + 1 <= self.limit < math.inf:  # no call has tried the newest slot yet
-            self._filled, self._room_at = max(self._filled, load.peak), load.now
-        for sort, began, concurrency in self._errors:
-            # A slow error from far above the limit in force has been answered already.
-            if concurrency <= 2 * load.limit or not load.now - began > self.hold > 0:
-                self._judge(sort, began, concurrency, load)
-        self._errors.clear()
-        self.watching = self.limit < math.inf or any(s.active for s in self._sorts.values())
-        if self.limit == math.inf and not (self.watching and load.waiting):
-            self._plunged_at = None  # only a backlog shows what the time since then could sustain
+    def failed(self, call: Sample, why: str, demand: Demand, strained: bool = False) -> None:
+        """`strained` is whether anything else suggests that load is high."""
+        self._in_a_row += 1
+        self._share += (1 - self._share) / SHARE_CALLS
+        self._tune(self._alarm, STRAINED_SHARE if strained else ALARM_SHARE)
+        if self._bound:
+            self.reason, self.routine = why, True
+            self._cut(self._bound, call, demand)
+        elif self._background < 1 and self._alarm.failed(call, demand.in_flight):
+            slots = max(self._alarm.mean_concurrency, demand.in_flight - 1)
+            slots = max(demand.min_limit, min(demand.limit, slots))
+            test = BackgroundTest(max(demand.min_limit, TEST_LEVEL * slots))
+            self._bound = Bound(slots, test, Recovery(demand.limit))
+            self.reason, self.routine = why, False
 
-    def _give_back(self, calls: int, target: float) -> None:
+    def _tune(self, alarm: ErrorAlarm, share: float) -> None:
+        alarm.has_background = self._background > self._rate
+        alarm.share = min(0.999, share + (1 - share) * EXCUSED * self._background)
+
+    def _give_back(self, bound: Bound, call: Sample) -> None:
         self.reason, self.routine = "calls succeed: giving slots back", True
-        self._run += calls
-        # Older calls prove nothing: they go on succeeding after a quota has run out.
-        if self._plunging:
-            if self._began < self._cut_at:
-                self._kept += calls
-                return
-            self._plunging, self._recent = False, 0.0
-            if self._kept > 0:  # it was no outage, but a burst beyond what the dependency takes
-                self._rebound, self._before = min(self._rebound, self._kept), 0
-        if self.outage:
-            self.limit = min(self._rebound, self.limit + calls * self._step)
-            if self.limit >= self._before > 0:
-                self._lift("the dependency has recovered")
-            return
-        haste = 1 + (self._run / (PATIENCE * (1 / self._rate + self.limit))) ** 2
-        raised = self.limit + calls * min(1, self._rate / (1 - self._rate) * haste)
-        if raised <= target + FEWEST:
-            self.limit = raised
-        elif haste > FEWEST:
-            self._lift("the errors have stopped")
+        bound.successes, bound.unused = bound.successes + 1, bound.unused + 1
+        bound.test.succeeded(call)
+        bound.proven |= self._share < PROVEN * self._rate and bound.unused <= bound.slots
+        if rebound := bound.recovery.succeeded(call, bound.slots):
+            bound.slots += rebound
+        elif not bound.recovery.down:
+            haste = 1 + (bound.successes / (PATIENCE * (1 / self._rate + bound.slots))) ** 2
+            excused = EXCUSED * self._background / max(0.01, 1 - self._background)
+            bound.slots += min(1, self._rate / (1 - self._rate) * haste) + excused * bound.cut
+        if bound.slots > bound.test.floor + 1 + bound.cut:
+            bound.test = BackgroundTest(max(bound.test.floor, TEST_LEVEL * bound.slots))
+        if bound.unused > UNUSED_CALLS + bound.slots and bound.slots >= 2:
+            self.lift("the errors have stopped")
 
-    def _judge(self, sort: str, began: float, concurrency: int, load: Load) -> None:
-        cause = self._sorts[sort]
-        cause.failed(began, concurrency, load.now)
-        self._recent, self._streak = min(1, self._recent + 1 / FEWEST), self._streak + 1
-        first = self.limit == math.inf
-        if not cause.blamed:
-            if not cause.convict(load):
-                return
-            self._before, self._cut_at = load.limit * first, load.now
-            self.limit = min(self.limit, max(cause.highest, load.in_flight))
-        elif cause.acquit(self.limit, load.now - SLOW * self.hold, load):
-            if not any(other.blamed for other in self._sorts.values()):
-                self._lift(f"{cause.share:.0%} of calls fail at any limit: ignoring them")
-            return
-        elif self._recent < DENSE and (cause.excuse() or (self.outage and cause.background)):
-            return
-        run = self._recent > DENSE or self.outage
-        if load.limit == load.min_limit:  # errors that outlast this may be a background after all
-            run = sort != FAILURES and self._streak >= FEWEST / 2
-        if run:
-            cause.restart(load.now)
-        self.reason, self.routine, self._run = sort, not first, 0
-        self.limit = min(self.limit, load.limit + 1)
-        # A call that began before the last cut only gives up its own slot, if that is not gone.
-        own = max(0.0, self.limit - load.in_flight) if self._plunging else 1
-        cut = self._cut(began, concurrency, load.now) if began >= self._cut_at else own
-        if concurrency <= load.min_limit:  # a true outage
-            self._kept = -math.inf
-        self.limit = max(load.min_limit, self.limit - cut)
-        self._filled = int(self.limit)
-        self._step = max(1, self._rebound / FEWEST) if self.limit == load.min_limit else 1
+    def _cut(self, bound: Bound, call: Sample, demand: Demand) -> None:
+        self._background *= FADE
+        bound.successes, bound.backlog, bound.recovery.target = 0, demand.waiting, 0.0
+        test, outage = bound.test, self._in_a_row >= OUTAGE
+        if outage:  # the slot of a call that failed is not given to another
+            bound.slots = max(demand.min_limit, min(bound.slots, demand.in_flight))
+            test.floor = max(demand.min_limit, min(test.floor, bound.slots - bound.cut))
+        if call.concurrency <= bound.slots + 1 + MOST_CUT:  # else an earlier cut has answered it
+            slots = min(bound.slots, demand.limit + 1) - bound.cut
+            if slots > test.floor:
+                bound.slots = slots
+            elif share := test.failed_at_floor(demand, self._of_load, bound.proven):
+                self.lift(f"{share:.0%} of calls fail at any limit: ignoring them")
+                self._background = self._share = share
+            else:
+                bound.slots = test.floor
+        if outage and bound.slots <= demand.min_limit:
+            bound.recovery.go_down(demand)
 
-    def _cut(self, began: float, concurrency: int, now: float) -> float:
-        """The slots that an error takes."""
-        self._cut_at = now
-        if self._recent > DENSE:
-            if not self._plunging:
-                self._plunge(now)
-            return max(1, PLUNGE * self._recent * self.limit)
-        if not self._plunging:
-            self._rebound = self._before = 0.0
-        if concurrency + 1 > self.limit and began - self._room_at <= NEW_SLOT * self.hold:
-            return 1
-        return min(MOST_CUT, CUT * self.limit, (self.limit / SMALL) ** 3)
-
-    def _plunge(self, now: float) -> None:
-        if self._plunged_at is None or self._plunged_at == now:
-            self._rebound = self._before or self.limit
-        else:
-            # Little's law: what successes kept busy between two plunges is what a quota sustains.
-            self._rebound, self._before = min(self.limit, self._busy / (now - self._plunged_at)), 0
-        self._plunging, self._plunged_at, self._busy, self._kept = True, now, 0.0, 0.0
-
-    def _lift(self, reason: str) -> None:
-        self.limit, self.reason, self.routine = math.inf, reason, False
-        self._rebound, self._plunging = 0.0, False
-        for cause in self._sorts.values():
-            cause.clear()
+    def lift(self, reason: str) -> None:
+        self._bound, self._alarm = None, ErrorAlarm()
+        self.reason, self.routine = reason, False

@@ -1,102 +1,152 @@
-"""A law for each busy kind of call, and whether a queue is one kind's own or shared by all."""
+"""A lane for each busy kind of call, and whether trouble is one kind's own or shared by all."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
-from ..protocol import Load
-from .law import Law
-from .timing import COHORT, Cohort, Timed
+from ..._types import Outcome
+from .demand import Demand
+from .lane import Lane
+from .law import LatencyLaw
+from .timing import Sample
 
-MOST_KINDS = 64  # with a law of their own; the others count only towards the whole
-SIGHTINGS = 4  # calls that earn a kind its law, so that a crawler's paths do not
-STALE = 10.0  # seconds without a call, after which a kind gives way to a new one
+MOST_KINDS = 64  # with a lane of their own; the others count only towards the whole
+SIGHTINGS = 4  # calls that earn a kind its lane; fewer lets a crawler's paths take them all
+STALE = 10.0  # idle seconds after which a kind gives way to a new one; fewer loses baselines
+ERROR_CALLS = 16  # over which a kind's share of errors is taken; fewer are noisy, more are late
+# A kind fails alone if its share of errors is above FAILING while another's is below HEALTHY. The
+# nearer the two are, the more often a cap that all kinds share is taken for one kind's.
+FAILING, HEALTHY = 0.3, 0.05
 
 
 @dataclass(slots=True)
-class Lane:
-    law: Law
-    load: Load  # as this kind last saw it
-    recent: list[Timed] = field(default_factory=list)
+class Kind:
+    lane: Lane
+    demand: Demand  # as it was at the last look in which this kind had calls
+    blocked: bool = False  # by its own limit, since then
+    error_share: float = 0.0
+    blamed: bool = False  # for errors of its own, since it was last healthy
+    healthy_at: float = -math.inf  # when a call last ended with `error_share` below HEALTHY
 
 
 class Kinds:
-    def __init__(self, tolerance: float) -> None:
-        self._tolerance = tolerance
-        self.lanes: dict[str | None, Lane] = {}
-        self.blocked: Counter[str | None] = Counter()
+    def __init__(self, new_lane: Callable[[int], Lane]) -> None:
+        self._new_lane = new_lane
+        self._kinds: dict[str | None, Kind] = {}
         self._sightings: Counter[str | None] = Counter()
 
     @property
     def limits(self) -> dict[str | None, int]:
-        laws = ((kind, lane.law) for kind, lane in self.lanes.items())
-        return {kind: round(law.target) for kind, law in laws if law.limiting}
+        return {name: kind.lane.limit for name, kind in self._kinds.items() if kind.lane.limiting}
 
-    def busy(self, now: float) -> list[Lane]:
+    def busy(self, now: float) -> list[Kind]:
         """The kinds that had calls in the look at `now`."""
-        return [lane for lane in self.lanes.values() if lane.load.now == now]
+        return [kind for kind in self._kinds.values() if kind.demand.now == now]
 
-    def look(self, load: Load, ended: list[Timed], running: list[Timed], whole: Law) -> bool:
-        """Let each kind's law look, and search if it is alone. Returns whether `whole` should."""
-        calls: defaultdict[str | None, tuple[list[Timed], list[Timed]]]
-        calls = defaultdict(lambda: ([], []))
-        for index, some in enumerate((ended, running)):
-            for call in some:
-                calls[call[4]][index].append(call)
-        for kind, (done, open_) in calls.items():
-            if lane := self.lanes.get(kind) or self._admit(kind, len(done), len(open_), load):
-                law, blocked = lane.law, self.blocked[kind]
-                limit = round(law.target) if law.limiting else load.limit
-                full = load.peak >= load.limit or len(open_) >= limit
-                lane.load = replace(
-                    load,
-                    limit=limit,
-                    min_limit=1,
-                    in_flight=len(open_),
-                    peak=limit if blocked else len(open_),
-                    waiting=load.waiting if full else 0,
-                    blocked=blocked,
-                )
-                lane.recent = (lane.recent + done)[-COHORT:]
-                law.detects_peers = len(self.lanes) > 1
-                law.look(lane.load, done, open_)
-        whole.detects_peers = len(self.lanes) < 2
-        self.blocked.clear()
-        suspects = [each for each in self.busy(load.now) if each.law.rise]
-        if any(self._is_shared(law, load.now) for law in (whole, *(each.law for each in suspects))):
-            return whole.state == "open"
-        for lane in suspects:
-            lane.law.search(lane.load)
-        return False
+    def note_blocked(self, blocked: Mapping[str | None, int]) -> None:
+        for name in blocked.keys() & self._kinds.keys():
+            self._kinds[name].blocked = True
 
-    def _is_shared(self, suspect: Law, now: float) -> bool:
-        """Whether no kind is spared the wait, and those that show it hold most of the slots."""
-        if not suspect.rise:
+    def add(self, call: Sample, in_flight: int, whole_lane: Lane, whole: Demand) -> None:
+        """Give a call that has ended to both of its lanes, and its error to one of them."""
+        if (kind := self._find(call.kind, whole, ended=1)) is None:
+            whole_lane.add(call, whole)
+            return
+        failed = call.outcome is not Outcome.SUCCESS
+        kind.error_share += (failed - kind.error_share) / ERROR_CALLS
+        if kind.error_share < HEALTHY:
+            kind.healthy_at, kind.blamed = whole.now, False
+        own = failed and (kind.lane.capped or self._fails_alone(kind))
+        if own and not kind.blamed:
+            kind.blamed = True
+            whole_lane.forget_errors()  # they were this kind's
+        whole_lane.add(call, whole, judge_error=not own)
+        # The call's own count of the calls in flight includes other kinds.
+        call = replace(call, concurrency=in_flight + 1)
+        kind.lane.add(call, _demand(kind, whole, in_flight) if own else whole, judge_error=own)
+
+    def look(
+        self, whole: Demand, ended: set[str | None], running: list[Sample], queued: bool
+    ) -> None:
+        """`queued` is whether any caller is waiting, if only for its kind's limit."""
+        by_kind = defaultdict(list, {name: list[Sample]() for name in ended})
+        for call in running:
+            by_kind[call.kind].append(call)
+        for name, calls in by_kind.items():
+            if kind := self._find(name, whole, running=len(calls)):
+                kind.demand, kind.blocked = _demand(kind, whole, len(calls), queued), False
+                kind.lane.tick(kind.demand)
+                kind.lane.look(kind.demand, calls)
+
+    def search(self, whole: LatencyLaw, demand: Demand) -> None:
+        """Have each law that suspects a queue search for it, or `whole` if all kinds share it."""
+        suspects = [kind for kind in self.busy(demand.now) if kind.lane.law.suspicion]
+        laws = [kind.lane.law for kind in suspects] + [whole] * bool(whole.suspicion)
+        if shared := next((law for law in laws if self._is_shared(law, demand)), None):
+            if shared.suspicion and not whole.limiting:
+                whole.search(demand, shared.suspicion)
+                self._kinds = {
+                    name: k for name, k in self._kinds.items() if not k.lane.law.limiting
+                }
+            return
+        for kind in suspects:
+            kind.lane.law.search(kind.demand, kind.lane.law.suspicion or "")
+        whole.dismiss_suspicion()
+
+    def _fails_alone(self, kind: Kind) -> bool:
+        return kind.error_share > FAILING and any(
+            other.error_share < HEALTHY and other.healthy_at > kind.healthy_at
+            for other in self._kinds.values()
+        )
+
+    def _is_shared(self, suspect: LatencyLaw, demand: Demand) -> bool:
+        """Whether no kind is spared the wait, and those that may be hold under half the slots."""
+        if not (wait := suspect.waited(demand.now)):
             return False
-        wait, votes = suspect.rise.over(suspect.baseline).seconds, 0
-        for lane in self.lanes.values():
-            waits = lane.law is suspect
-            since = [call[1] for call in lane.recent if call[0] >= suspect.rise.first]
-            if since and not waits and lane.law.state != "warming up":
-                shift = Cohort(since, 0.0).over(lane.law.baseline)
-                if shift.most < wait / 2:
-                    return False
-                waits = shift.least > 0
-            if lane.load.now == now:
-                votes += lane.load.in_flight if waits else -lane.load.in_flight
-        return votes >= 0
+        unsure = 0
+        for kind in self._kinds.values():
+            if (law := kind.lane.law) is suspect:
+                continue
+            own = law.waited(demand.now, wait.value)
+            if own and own.high < wait.value / 2:
+                return False
+            if kind.demand.now == demand.now and not (own and own.low > 0):
+                unsure += kind.demand.in_flight
+        return 2 * unsure <= demand.in_flight
 
-    def _admit(self, kind: str | None, ended: int, running: int, load: Load) -> Lane | None:
+    def _find(
+        self, name: str | None, whole: Demand, ended: int = 0, running: int = 0
+    ) -> Kind | None:
+        """The kind's record, if it has had enough calls to earn one."""
+        if name in self._kinds:
+            return self._kinds[name]
         if len(self._sightings) > SIGHTINGS * MOST_KINDS:
             self._sightings.clear()
-        self._sightings[kind] += ended
-        if self._sightings[kind] + running < SIGHTINGS:
+        self._sightings[name] += ended
+        if self._sightings[name] + running < SIGHTINGS:
             return None
-        if len(self.lanes) >= MOST_KINDS:
-            stalest = min(self.lanes, key=lambda kind: self.lanes[kind].load.now)
-            if load.now - self.lanes[stalest].load.now < STALE:
+        if len(self._kinds) >= MOST_KINDS:
+            stalest = min(self._kinds, key=lambda name: self._kinds[name].demand.now)
+            if whole.now - self._kinds[stalest].demand.now < STALE:
                 return None
-            del self.lanes[stalest]
-        self.lanes[kind] = Lane(Law(self._tolerance), load)
-        return self.lanes[kind]
+            del self._kinds[stalest]
+        self._kinds[name] = Kind(self._new_lane(whole.limit), whole)
+        return self._kinds[name]
+
+
+def _demand(kind: Kind, whole: Demand, in_flight: int, queued: bool = False) -> Demand:
+    limit = kind.lane.limit if kind.lane.limiting else whole.limit
+    full = kind.blocked or in_flight >= limit
+    return replace(
+        whole,
+        limit=limit,
+        min_limit=1,
+        kinds_limited=False,
+        in_flight=in_flight,
+        peak=max(limit, in_flight) if kind.blocked else in_flight,
+        blocked=kind.blocked,
+        waiting=whole.waiting or (full and queued),
+    )

@@ -1,296 +1,316 @@
-"""The limit that latency allows, for a whole bulkhead or for one kind of call."""
+"""The limit that latency allows. Each state judges its own calls, and every move is made here.
+
+    warming up -> open       half of the first cohort has been answered
+    open       -> probing    it suspects a queue
+    open       -> steady     other processes are dipping
+    probing    -> steady     the experiment has a verdict
+    steady     -> dipping    on schedule, or latency has jumped
+    dipping    -> steady     the experiment has a verdict
+    steady     -> open       the limit is no longer reached
+
+Probing and dipping are both an `Experiment`. A `Climb` is part of the steady state.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import ClassVar
 
-from ..protocol import Load
-from .peers import PROBE_HOLDS, SKEW, PeerDetector, period
-from .steps import StepDetector
-from .timing import COHORT, RESOLUTION, Cohort, Timed, Timeline
+from .demand import Demand
+from .estimates import Estimate, Usual
+from .experiment import Experiment, Level, Verdict
+from .knowledge import Knowledge
+from .peers import DIP_CALL_TIMES
+from .steady import Climb, Move, Steady
+from .timing import COHORT, RESOLUTION, Sample, Timeline
+from .watch import Headroom, Open
 
-# "probing" searches for the knee. "dipping" is a baseline probe, like BBR's ProbeRTT.
-TRANSITIONS = {
-    ("warming up", "timed"): "open",
-    ("open", "queue"): "probing",
-    ("open", "peers seen"): "steady",
-    ("probing", "knee"): "steady",
-    ("probing", "no queue"): "open",
-    ("probing", "overridden"): "steady",
-    ("steady", "probe due"): "dipping",
-    ("steady", "unused"): "open",
-    ("dipping", "timed"): "steady",
-    ("dipping", "no queue"): "open",
-    ("dipping", "overridden"): "steady",
-}
+# A search begins at this many times the calls that the usual traffic keeps in flight with no queue.
+# Less refuses more calls in a false alarm; more is slow to drain a pile-up.
+USUAL_MARGIN = 1.3
+# With a backlog it begins at BELOW of the knee that latency implies, and at DEEPEST of the calls in
+# flight at the least. Lower idles the dependency; higher takes another step.
+BELOW, DEEPEST = 0.85, 0.3
+HALF = 0.5  # it never begins above this part of them, or the fall in latency would be lost in noise
+# With no baseline to trust, it begins at this part of them, and at MOST_UNTRUSTED at the most.
+# Higher leaves a fleet that started together with its own queue for a baseline; lower is slow.
+UNTRUSTED, MOST_UNTRUSTED = 0.06, 3
+# The knee is no more than this many times what the measured throughput keeps busy. More believes
+# calls that sped up as a pile-up drained; less starts below the knee.
+MOST_KNEE = 1.15
+# After a false alarm, the limit is this many times the calls; less refuses healthy ones.
+AMPLE = 1.5
+# A dip whose delay is below this plus half its error is pooled into the baseline. More lets the
+# baseline creep up; less lets it creep down.
+POOLED = 0.15
+STRAINED = 2  # times the usual calls in flight; less happens by chance, more misses a surge
+# One more call is let in when none has begun or succeeded for this many call times, and then at
+# growing intervals. Fewer let more calls hang; more are slow to see a hang end.
+SILENCE = 4
+# Open streams that have all been answered are parked after this many seconds in which callers wait
+# and no call ends. Fewer overshoots on a server of long streams; more holds up their callers.
+STANDSTILL = 0.25
 
-# Times are in holds: the mean time for which a call holds its slot.
-HEADROOM, SPARE = 2.5, 4  # an open limit is HEADROOM x the peak + SPARE; less refuses bursts
-GROWTH = 1.5  # slots that each call with no wait adds; more overshoots a job's knee
-# Holds for which one steep rise is enough, since the first calls may have queued too. Fewer takes
-# that queue for normal; more searches a healthy dependency.
-YOUTH = 20
-# So is one beyond both of these at any age. More lets calls pile up at a low rate, where two steps
-# take long; less searches after larger requests, or a pause of the process.
-STALL_HOLDS, STALL_SECONDS = 20, 0.5
-DEEPEST = 0.3  # the least part of the calls in flight that a search begins with; less idles
-BELOW = 0.8  # the part of the knee that an experiment aims for; more still queues, less idles
-# Calls queued if halving the limit took this many holds off their latency. Less goes needlessly
-# deep; more stops above the knee.
-QUEUED = 0.45
-FUTILE = 0.08  # a smaller change, in holds, is none; less takes noise for a queue
-# The wait aimed at, in tolerances, is FLAT + STEEP / (limit + SPARE). A small limit needs more to
-# keep the dependency busy, and that also evens out a fleet.
-FLAT, STEEP = 0.2, 7.5
-GAIN = 0.4  # the part of the error that one cohort corrects; less is slow to even out a fleet
-DRIFT = 0.7  # how far the limit may fall between probes; further, and a stale baseline starves it
-CALM = 0.4  # a wait under this part of the one aimed at is none; more hastens into a queue
-HASTE = 1.6  # each calm cohort in a row, after three, multiplies the next step up by this
-DOUBT = 0.3  # a baseline that rises by more holds needs a second probe: others may not have probed
-PROBE_CALLS = 5  # a probe lasts for at least so many; fewer leaves a small limit with no baseline
-UNUSED = 100  # holds for which a limit is not reached before it opens; fewer opens between bursts
+ROOM = "no queue shows: making room for more calls"
 
 
-class Law:
-    """Each state has a method, which returns an event of `TRANSITIONS` or None."""
+class LatencyLaw:
+    """Sets `limit`, `reason` and `routine` whenever it is told anything."""
 
     __slots__ = (
-        *("_anchor", "_blocked_at", "_calm", "_doubted", "_good", "_last", "_limits", "_peak"),
-        *("_peers", "_proven", "_restore", "_since", "_slots", "_times", "_tolerance", "_trust"),
-        *("_until", "_wall", "_young_at", "detects_peers", "reason", "rise", "routine", "state"),
-        *("steps", "target", "timeline"),
+        *("_headroom", "_known", "_slots", "_state", "_steady", "_succeeded_at", "_timeline"),
+        *("_tolerance", "limit", "reason", "routine"),
     )
 
-    steps: StepDetector  # from the end of warming up
-    _last: Cohort  # the latest cohort
+    def __init__(self, tolerance: float, limit: int) -> None:
+        self._tolerance, self._timeline, self._headroom = tolerance, Timeline(), Headroom(limit)
+        self._known: Knowledge | None = None  # until it has warmed up
+        self._state: Open | Experiment | Steady | Climb = Open(self._headroom)
+        self._steady: Steady | None = None  # what a dip goes back to
+        self._succeeded_at = -math.inf
+        self._slots = self.limit = limit  # the limit has the parked calls on top of the slots
+        self.reason, self.routine = ROOM, True
 
-    def __init__(self, tolerance: float) -> None:
-        self.state, self.timeline, self._tolerance = "warming up", Timeline(), tolerance
-        self.target, self.reason, self.routine = 0.0, "", True
-        self.rise: Cohort | None = None  # set while it would like to search for the knee
-        self.detects_peers = True
-        self._peers: PeerDetector | None = None
-        # The target less parked calls: now, after the last probe, and when a probe last agreed.
-        self._slots = self._anchor = self._good = 0.0
-        self._wall, self._blocked_at, self._peak = math.inf, -math.inf, 0.0
-        self._calm = self._trust = 0  # cohorts in a row with no wait, and probes that agreed
-        self._proven = self._doubted = False  # latency has followed the limit; see DOUBT
-        # An experiment: the calls in flight before and at each level, and how long those took.
-        self._limits: tuple[int, ...] = ()
-        self._times: tuple[Cohort, ...] = ()
-        self._young_at = self._since = self._until = self._restore = 0.0
+    @property
+    def name(self) -> str:
+        if isinstance(self._state, Open):
+            return "open" if self._known else "warming up"
+        if isinstance(self._state, Experiment):
+            return "dipping" if self._steady else "probing"
+        return "steady"
 
     @property
     def limiting(self) -> bool:
-        return self.state not in ("warming up", "open")
+        return not isinstance(self._state, Open)
 
     @property
-    def baseline(self) -> Cohort:
-        return self.steps.levels[0]
+    def suspicion(self) -> str | None:
+        """Why it would `search`, if it would."""
+        return self._state.suspicion if isinstance(self._state, Open) else None
 
-    def look(self, load: Load, ended: list[Timed], running: list[Timed]) -> None:
-        self.timeline.read(ended, running)
-        self.rise, self._peak = None, max(0.9 * self._peak, load.peak - self.timeline.parked, 1)
-        if load.blocked or load.waiting:
-            self._blocked_at = load.now
-        if event := self._HANDLERS[self.state](self, load):
-            self.state = TRANSITIONS[self.state, event]
-        self._wall = load.wall
-        self.timeline.rest()
+    @property
+    def call_time(self) -> float:
+        """Seconds for which a call holds its slot with no queue, or 0 until one has succeeded."""
+        return self._known.baseline.call_time if self._known else self._timeline.call_time
 
-    def override(self, load: Load) -> None:
-        """Take the limit as given, and drop whatever experiment it has spoilt."""
-        self.state = TRANSITIONS.get((self.state, "overridden"), self.state)
-        if self.limiting:
-            self._settle(load, load.limit - self.timeline.parked, "")
-        self._aim(load.limit, "going on from the limit that was set")
+    @property
+    def baseline(self) -> float | None:
+        return self._known.baseline.latency if self._known else None
 
-    def make_room(self, peak: int, most: float) -> None:
-        if (room := min(most, HEADROOM * peak + SPARE)) > self.target:
-            self._aim(room, "no queue shows: making room for more calls")
+    def is_strained(self, demand: Demand) -> bool:
+        """Whether load is above what is usual, or nothing is known to be usual yet."""
+        state, known = self._state, self._known
+        if known is None or not isinstance(state, Open) or demand.now < state.young_until:
+            return True
+        usual = known.usual.rate * known.usual.call_time
+        return demand.waiting or demand.in_flight > STRAINED * usual + 1
 
-    def search(self, load: Load) -> None:
-        self.state = TRANSITIONS[self.state, "queue"]
-        self._limits, self._times = (max(1, load.in_flight - self.timeline.parked),), ()
-        self._until, self._restore = load.now, self.target
-        ratio = 1 + max(0.0, self._last.over(self.baseline).seconds) / self.baseline.hold
-        part = max(DEEPEST, min(0.5, BELOW / ratio))
-        self._lower(load, part, f"latency is {ratio:.2f}x normal: trying a lower limit")
-
-    def _warm_up(self, load: Load) -> str | None:
-        if not ((cohort := self.timeline.next(COHORT)) and cohort.settled):
+    def waited(self, now: float, within: float = math.inf) -> Estimate | None:
+        """Seconds for which the latest calls queued, if some began `within` about that long."""
+        if self._known is None:
             return None
-        self.timeline.take(cohort)
-        cohort.hold = max(cohort.hold, self.timeline.hold)
-        self.steps = StepDetector(cohort, self._tolerance)
-        self._last, self._young_at = cohort, cohort.first
-        return "timed"
+        age = 2 * self.call_time
+        calls = self._timeline.before(now - age, COHORT // 2) or self._timeline.before(
+            now, COHORT // 2
+        )
+        if calls is None or calls.last_began < now - age - 2 * within:
+            return None
+        delay = calls.delay_over(self._known.baseline)
+        if delay.low <= 0 and not calls.settled:
+            return None
+        return Estimate(delay.value * self.call_time, delay.error * self.call_time)
 
-    def _watch(self, load: Load) -> str | None:
-        timeline, steps = self.timeline, self.steps
-        peers = self._peers = self._peers or PeerDetector()
-        while (cohort := timeline.next(COHORT)) and cohort.settled:
-            timeline.take(cohort)
-            steps.note(cohort, timeline.hold)
-            self._last = cohort
-            if len(steps.levels) == 1:
-                self.make_room(load.peak, self.target + GROWTH * len(cohort.latencies))
-            if self.detects_peers and (probe := peers.sees_probe(cohort, load, timeline.hold)):
-                steps.levels, self._restore, self._proven = [probe], self.target, False
-                self._settle(load, self._peak, "other processes are dipping: joining them")
-                return "peers seen"
-        hold = self.baseline.hold
-        if load.waiting:  # so that a rise is still suspect once the limit has let them all in
-            self._young_at = load.now
-        young = load.now < self._young_at + YOUTH * hold
-        bar = hold / 2 if young else max(STALL_HOLDS * hold, STALL_SECONDS)
-        latest = cohort or self._last
-        steep = latest.hold > bar and latest.over(self.baseline).least > bar
-        # An experiment costs little if callers wait.
-        climb = steps.climb(cohort, eager=load.waiting > 0 or steep)
-        if climb and load.in_flight - timeline.parked > load.min_limit:
-            self.rise, self._last = climb
+    def tick(self, demand: Demand) -> None:
+        if not self.limiting:
+            self._headroom.keep_clear(demand, self._timeline.call_time)
+            self._publish(self.name, ROOM)
+
+    def look(self, demand: Demand, ended: list[Sample], running: list[Sample]) -> None:
+        """Judge the calls. Then `search` if there is a `suspicion`, and `rest`."""
+        self._timeline.read(ended, running)
+        if any(not call.timed_out for call in ended):
+            self._succeeded_at = demand.now
+            self._headroom.note_success(demand)
+        elif self._timeline.stream_time:
+            self._headroom.note_success(demand)
+        self._known = self._known or self._warm_up(demand)
+        if known := self._known:
+            was, reason = self.name, self._step(known, demand)
+            self._publish(was, reason or ROOM)
+            if running and demand.unmet and len(running) >= self.limit:
+                self._break_standstill(known, demand, running)
+
+    def rest(self, in_flight: int) -> None:
+        keep = 0
+        if isinstance(self._state, Open):
+            keep = COHORT // 2 + in_flight // 2
+        elif isinstance(self._state, Experiment) and not self._state.levels:
+            keep = len(self._timeline.calls)  # it has yet to time the calls from before it began
+        self._timeline.rest(keep)
+
+    def search(self, demand: Demand, why: str) -> None:
+        state, known, timeline = self._state, self._known, self._timeline
+        if known is None or not isinstance(state, Open):
+            return
+        busy = max(1, demand.in_flight - timeline.parked)
+        if busy <= demand.min_limit:
+            return
+        trusts = state.trusts_baseline(demand)
+        usual = USUAL_MARGIN * known.usual.rate * known.baseline.call_time if trusts else 0.0
+        if not trusts:
+            slots = min(UNTRUSTED * busy, MOST_UNTRUSTED)
+        elif demand.waiting and (calls := timeline.before(demand.now - self.call_time, COHORT)):
+            ratio = 1 + max(0.0, calls.delay_over(known.baseline).value)
+            slots = max(DEEPEST, BELOW / ratio) * busy
+        else:
+            slots = usual + 0.5
+        slots = max(demand.min_limit, round(min(slots, HALF * busy)))
+        known.good_slots, known.unloaded_slots = usual, slots
+        self._state = Experiment(slots, f"{why}: trying a lower limit", demand.now, busy, trusts)
+        self._state.throughput = timeline.throughput.estimate.value
+        self._publish("open", ROOM)
+
+    def dismiss_suspicion(self) -> None:
+        if self._known and isinstance(self._state, Open):
+            self._state.dismiss_suspicion(self._known)
+
+    def override(self, demand: Demand) -> None:
+        """Go on from a limit that an operator has set, and drop any experiment that it spoilt."""
+        reason = "going on from the limit that was set"
+        if self.limiting:
+            self._settle(max(1, demand.limit - self._timeline.parked), reason, demand)
+        else:
+            self._headroom.slots = demand.limit
+        self._publish(self.name, reason)
+
+    def _warm_up(self, demand: Demand) -> Knowledge | None:
+        timeline = self._timeline
+        first = timeline.next(COHORT, timeline.call_time)
+        if first is None or first.answered < 0.5:
+            return None
+        first.call_time = max(first.call_time, timeline.call_time)
+        self._state = Open.after_warm_up(self._headroom, first, demand)
+        return Knowledge(self._tolerance, timeline, first, Usual(first))
+
+    def _step(self, known: Knowledge, demand: Demand) -> str | None:
+        """Let the state judge its calls, and move on if it says so. Returns why, if it opened."""
+        state = self._state
+        if isinstance(state, Open):
+            if dip := state.step(known, demand):
+                known.baseline, busy = dip, max(1, demand.peak - self._timeline.parked)
+                self._settle(busy, "other processes are dipping: joining them", demand)
+        elif isinstance(state, Experiment):
+            if demand.limit > self.limit:  # max_step has yet to let it down
+                self._timeline.cursor = demand.now
+            if verdict := state.step(known, demand):
+                self._conclude(state, verdict, known, demand)
+        elif isinstance(state, Climb):
+            if began := state.steady.scheduled_dip(known, demand):
+                self._dip(state.steady, known, demand, began, DIP_CALL_TIMES * known.call_time)
+            elif slots := state.step(known, demand):
+                state.steady.end_climb(slots, demand)
+                self._state, self._timeline.cursor = state.steady, demand.now
+        elif (move := state.step(known, demand)) is Move.OPEN:
+            known.usual.resume(demand.now)
+            self._headroom.slots = max(self._headroom.slots, demand.limit)
+            self._state, self._steady = Open(self._headroom), None
+            return "the limit is no longer reached"
+        elif move is Move.DIP:
+            self._dip(state, known, demand, demand.now)
+        elif began := state.scheduled_dip(known, demand):
+            self._dip(state, known, demand, began, DIP_CALL_TIMES * known.call_time)
+        elif move is Move.CLIMB and state.recent:
+            self._state = climb = Climb(state, state.recent)
+            climb.step_up(known, demand)
         return None
 
-    def _search(self, load: Load) -> str | None:
-        timeline, times, (above, level) = self.timeline, self._times, self._limits[-2:]
-        if load.limit > self.target:  # max_step has yet to let it down
-            self._since = load.now
-        if not times:
-            if (top := timeline.until(self._until, COHORT)) and not top.settled:
-                return None
-            times = self._times = (top or self._last,)
-        timeline.cursor = self._since
-        if not ((low := timeline.next(max(COHORT, level / 2))) and low.settled):
-            return None
-        timeline.take(low)
-        fall, total = (each.over(low, low.softness) for each in (times[-1], times[0]))
-        if fall.seconds - fall.error > QUEUED * low.hold and level > load.min_limit:
-            self._times += (low,)
-            self._lower(load, 0.5, "calls still queue: trying a lower limit")
-            return None
-        self._proven = total.seconds - total.error > FUTILE * low.hold
-        # Latency that rose all the same is other processes' doing, and they will search too.
-        if not (self._proven or total.most < 0 or load.waiting):
-            return self._open(low)
-        start, knee, baseline = self._limits[0], float(level), self.baseline
-        # If latency is still high and never fell by much, the rest may be other processes' queue.
-        if times[1:] or low.over(baseline).least <= 0:
-            knee, baseline = start / _ratio(total.seconds, low), low
-            if self._blocked_at > low.first:
-                knee = max(level, min(knee, 2 * above), above / _ratio(fall.seconds, low))
-        self.steps, self._last = StepDetector(baseline, self._tolerance), low
-        timeline.hold, timeline.count = low.hold, len(low.latencies)
-        took = (low.hold - RESOLUTION) * 1000
-        reason = f"calls take {took:,.4g} ms unloaded, and queue beyond about {knee:.0f}"
-        self._settle(load, min(start, knee * (1 + self._allowance(knee))), reason)
-        return "knee"
+    def _dip(
+        self, steady: Steady, known: Knowledge, demand: Demand, began: float, seconds: float = 0.0
+    ) -> None:
+        slots, busy = (
+            max(demand.min_limit, round(steady.dip_slots(known.baseline))),
+            round(steady.busy_slots),
+        )
+        reason = "dipping, to measure unloaded latency"
+        self._state = dip = Experiment(slots, reason, max(began, demand.now), busy)
+        if seconds:
+            dip.until = began + seconds
+        if steady.recent:
+            dip.levels.append(Level(busy, steady.recent))
 
-    def _hold(self, load: Load) -> str | None:
-        timeline, softness = self.timeline, self.baseline.softness
-        while (cohort := timeline.next(max(COHORT, self._slots), softness)) and cohort.settled:
-            timeline.take(cohort)
-            self._steer(load, cohort)
-        unused = (load.now - self._blocked_at) / timeline.hold
-        if unused > COHORT / self._slots + PROBE_HOLDS:
-            return "unused" if unused > UNUSED else None
-        late = load.wall % period(timeline.hold, self._trust)
-        if load.wall - late <= self._wall or late > timeline.hold + SKEW:
-            return None
-        self._limits = (round(max(1, min(self._slots, self._peak))),)
-        part = BELOW / (1 + self._allowance(self._slots)) if self._trust else BELOW / 2
-        self._lower(load, part, "dipping, to measure unloaded latency")
-        began = load.now - late + SKEW
-        lasts = max(PROBE_HOLDS * timeline.hold, PROBE_CALLS * self._last.hold / self._limits[-1])
-        self._since, self._until = max(began, load.now), began + lasts
-        return "probe due"
+    def _conclude(
+        self, experiment: Experiment, verdict: Verdict, known: Knowledge, demand: Demand
+    ) -> None:
+        calls = experiment.calls
+        if verdict is Verdict.NORMAL:
+            delay = calls.delay_over(known.baseline)
+            if delay.value < POOLED + delay.error / 2:
+                known.baseline = known.baseline.pooled_with(calls)
+        elif verdict is Verdict.SLOWER and not experiment.trusts_baseline:
+            verdict = Verdict.DOUBTFUL  # a newcomer cannot tell a fleet's queue from slow calls
+        elif verdict is not Verdict.DOUBTFUL:
+            known.baseline = experiment.level_calls
+        if verdict in (Verdict.NORMAL, Verdict.FASTER):
+            known.unloaded_slots = experiment.slots
 
-    def _probe(self, load: Load) -> str | None:
-        timeline = self.timeline
-        if load.now < self._until + SKEW:
-            timeline.cursor = self._since = load.now if load.limit > self.target else self._since
-            return None
-        if (probe := timeline.until(self._until)) and probe.settled:
-            self._learn(probe)
-            if not (self._proven or load.waiting):
-                return self._open(probe)
-        self._aim(self._slots + timeline.parked, "the dip is over")
-        if probe and not probe.settled:
-            return None
-        timeline.cursor = max(self._until + SKEW, load.now - timeline.hold)
-        self._anchor, self._peak = self._slots, self._limits[0]
-        return "timed"
+        if self._steady and not experiment.went_deeper:
+            steady = self._state = self._steady
+            steady.end_dip(verdict, calls, known, demand)
+            self._timeline.cursor = demand.now
+            if steady.recent and steady.wants_trial(demand):
+                self._state = climb = Climb(steady, steady.recent, is_trial=True)
+                climb.step_up(known, demand)
+        elif verdict is Verdict.SLOWER and not (demand.waiting or experiment.latency_fell):
+            # Other processes may be filling the dependency all the same, so it does not open yet.
+            slots = AMPLE * experiment.concurrency + 1
+            self._settle(slots, "latency did not fall, so load is not its cause", demand)
+        else:
+            self._settle_at_knee(experiment, verdict, known, demand)
 
-    def _steer(self, load: Load, cohort: Cohort) -> None:
-        baseline, slots, self._last = self.baseline, self._slots, cohort
-        shift = cohort.over(baseline, baseline.softness)
-        hold = max(baseline.hold, self.timeline.hold - max(0.0, shift.seconds))
-        excess, allowed = shift.seconds / hold, self._allowance(slots) + shift.error / hold
-        self._calm = self._calm + 1 if excess < CALM * allowed else 0
-        step = GAIN * math.log((1 + allowed) / (1 + max(excess, -allowed)))
-        if step < 0:
-            slots = max(DRIFT * self._anchor, min(slots, self._peak + 1) * math.exp(step))
-        elif slots <= GROWTH * self._peak + 1:  # only a limit that is in use
-            slots *= min(GROWTH, math.exp(step * HASTE ** min(8, max(0, self._calm - 3))))
-        self._slots = max(load.min_limit, min(load.max_limit, slots))
-        if not BELOW < slots / self._anchor < 1 / DRIFT:
-            self._trust = 0
-        reason = f"latency is {1 + excess:.2f}x normal, aiming at {1 + allowed:.2f}x"
-        self._aim(self._slots + self.timeline.parked, reason)
+    def _settle_at_knee(
+        self, experiment: Experiment, verdict: Verdict, known: Knowledge, demand: Demand
+    ) -> None:
+        knee, call_time = experiment.knee(known.baseline), known.baseline.call_time
+        knee = max(experiment.slots, min(knee, MOST_KNEE * experiment.throughput * call_time))
+        slots = min(experiment.concurrency, knee * (1 + known.allowance(knee)))
+        took = f"{(call_time - RESOLUTION) * 1000:,.{0 if call_time > 0.01 else 1}f} ms"
+        reason = f"calls take {took} unloaded, and queue beyond about {knee:.0f}"
+        recovered = verdict is Verdict.NORMAL and experiment.timed_out
+        if known.good_slots > slots and (recovered or (verdict is Verdict.SLOWER and self._steady)):
+            slots, reason = known.good_slots, f"calls take {took}: back to a limit that worked"
+        self._settle(slots, reason, demand, eager=True)
 
-    def _learn(self, probe: Cohort) -> None:
-        """Renew the baseline from a probe, unless the probe's calls still queued."""
-        baseline, (above, level) = self.baseline, self._limits
-        shift, fall = probe.over(baseline), self._last.over(probe, probe.softness)
-        doubted, self._doubted = self._doubted, False
-        self._proven |= fall.seconds - fall.error > FUTILE * probe.hold
-        if max(shift.least, -shift.most) < FUTILE / 2 * baseline.hold:
-            baseline.add(probe)
-            baseline.hold += GAIN * (probe.hold - baseline.hold)
-            self._trust, self._good = self._trust + 1, self._slots
-            return
-        self._trust = 0
-        if fall.seconds - fall.error > QUEUED * probe.hold * (above / level - 1):
-            self._slots = level
-        elif shift.seconds > 0 and fall.seconds < QUEUED / 2 * probe.hold:
-            self._doubted = not doubted and shift.seconds > DOUBT * baseline.hold
-            if not self._doubted:
-                self.steps.levels, self._slots = [probe], max(self._slots, self._good)
-        if shift.seconds < 0:
-            self.steps.levels = [probe]
+    def _settle(self, slots: float, reason: str, demand: Demand, eager: bool = False) -> None:
+        self._state = self._steady = Steady.begin(slots, reason, demand, eager)
+        self._timeline.cursor = demand.now
+        if self._known:
+            self._known.good_slots = slots
 
-    def _allowance(self, slots: float) -> float:
-        return self._tolerance * (FLAT + STEEP / (slots + SPARE))
+    def _break_standstill(self, known: Knowledge, demand: Demand, running: list[Sample]) -> None:
+        """Every slot is taken. If no call ends, only a new one can show a change."""
+        youngest, silence = min(call.held for call in running), demand.now - self._succeeded_at
+        if all(call.answered for call in running):
+            if youngest > max(STANDSTILL, 2 * self._timeline.call_time) and not self.suspicion:
+                self._timeline.park(demand.now)
+                self._headroom.grow(math.inf, demand)
+                self._publish(self.name, ROOM)
+        elif self.limiting:
+            # A busier process can afford to try more often.
+            interval = silence / (1 + known.usual.rate * self.call_time)
+            if min(silence, youngest) >= max(SILENCE * self.call_time, interval):
+                self.limit = len(running) + 1
+                self.reason, self.routine = "no call is being answered: trying one more", True
 
-    def _aim(self, target: float, reason: str, routine: bool = True) -> None:
-        self.target, self.reason, self.routine = target, reason, routine
-
-    def _lower(self, load: Load, part: float, reason: str) -> None:
-        self._limits += (max(load.min_limit, round(self._limits[-1] * part)),)
-        self._since = load.now
-        self._aim(self._limits[-1] + self.timeline.parked, reason, routine=self.state != "probing")
-
-    def _settle(self, load: Load, slots: float, reason: str) -> None:
-        self._anchor = self._good = self._slots = self._peak = max(1.0, slots)
-        self._trust, self._calm, self._times, self._peers = 0, 0, (), None
-        self.timeline.cursor = self._blocked_at = load.now
-        self._aim(self._slots + self.timeline.parked, reason, routine=False)
-
-    def _open(self, baseline: Cohort) -> str:
-        self.steps.levels, self._peers = [baseline], None
-        self._aim(self._restore, "latency did not fall, so load is not its cause", routine=False)
-        return "no queue"
-
-    _HANDLERS: ClassVar[dict[str, Callable[[Law, Load], str | None]]] = {
-        "warming up": _warm_up,
-        "open": _watch,
-        "probing": _search,
-        "steady": _hold,
-        "dipping": _probe,
-    }
-
-
-def _ratio(wait: float, unloaded: Cohort) -> float:
-    return 1 + max(0.0, wait) / unloaded.hold
+    def _publish(self, was: str, reason_if_open: str) -> None:
+        """Work out the limit, and a true reason for any change in it."""
+        if isinstance(self._state, Open):
+            slots, reason, parked = round(self._headroom.slots), reason_if_open, 0
+        else:
+            slots, reason = round(self._state.slots), self._state.reason
+            parked = self._timeline.parked
+        limit, names = slots + parked, {was, self.name}
+        if slots != self._slots and (slots > self._slots) == (limit > self.limit):
+            self.reason = reason
+            self.routine = "probing" not in names and names != {"open", "steady"}
+        elif limit != self.limit:
+            self.reason, self.routine = "following the calls that are stuck in flight", True
+        self.limit, self._slots = limit, slots

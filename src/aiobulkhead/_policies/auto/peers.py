@@ -1,59 +1,79 @@
-"""When to probe the baseline. Processes that never talk must do it together, so by the clock."""
+"""When to dip. Processes that never talk must dip together to empty the queue, so by the clock."""
 
 from __future__ import annotations
 
 import math
 
-from ..protocol import Load
-from .timing import Cohort
+from .demand import Demand
+from .estimates import Cohort
 
-SKEW = 0.1  # seconds by which wall clocks may differ
-PROBE_HOLDS = 2  # hold times for which a probe's calls are timed
-# The least time between probes, in probes, by how many in a row have borne the baseline out.
-PACES = (3, 6, 6, 6, 20)
-# Standard errors of evidence that others are probing, which takes at least two of their probes.
+SKEW = 0.1  # seconds by which wall clocks may differ; more lengthens every dip
+DIP_CALL_TIMES = 2  # for which a dip's calls are timed; fewer are noisy, more idle the dependency
+# The least time between dips, in dips, by how many in a row have borne the baseline out. Less idles
+# the dependency; more is slow to notice that it has changed.
+PACES = (8, 12, 20)
+# Standard errors of evidence that others are dipping, which takes at least two of their dips. Fewer
+# limit a healthy dependency whose latency wanders; more leave a newcomer with an unfair share.
 CONVINCING = 5
-NOISE = 0.02  # holds by which latency is taken to wander, until it has been seen to
+WANDER = 0.02  # by which latency is taken to wander until it has been seen to; less joins by chance
 
 
-def period(hold: float, trust: int = 0) -> float:
-    """A power of two, so that a process that probes less often still probes with the others."""
+def period(call_time: float, trust: int = 0) -> float:
+    """A power of two, so that a process that dips less often still dips with the others."""
     pace = PACES[min(trust, len(PACES) - 1)]
-    return 2.0 ** math.ceil(math.log2(pace * (PROBE_HOLDS * hold + 2 * SKEW)))
+    return 2.0 ** math.ceil(math.log2(pace * (DIP_CALL_TIMES * call_time + 2 * SKEW)))
+
+
+def dip_began(demand: Demand, last_wall: float, call_time: float, trust: int) -> float | None:
+    """When every process had begun the dip that has come due since `last_wall`, if one has."""
+    late = demand.wall % period(call_time, trust)
+    if demand.wall - late <= last_wall or late > call_time + SKEW:
+        return None
+    return demand.now - late + SKEW
 
 
 class PeerDetector:
     """Sees latency fall on schedule, which means that others have filled the dependency."""
 
-    __slots__ = ("_evidence", "_noise", "_probing", "_seen", "_spells")
+    __slots__ = ("_dipping", "_evidence", "_rises", "_spells", "_wander")
 
     def __init__(self) -> None:
-        self._evidence, self._probing = 0.0, False
-        self._noise, self._seen = NOISE**2, 1
-        self._spells: list[Cohort] = []  # the last two: one in a probe and one between probes
+        self._evidence, self._dipping = 0.0, False
+        self._wander, self._rises = WANDER**2, 1  # a variance, and the samples behind it
+        self._spells: list[Cohort] = []  # the last two: one in a dip and one between dips
 
-    def sees_probe(self, cohort: Cohort, load: Load, hold: float) -> Cohort | None:
-        """The calls made in the last probe, once it is sure."""
-        late = ((cohort.first + cohort.last) / 2 + load.wall - load.now) % period(hold)
-        edge, end = SKEW + hold / 2, SKEW + PROBE_HOLDS * hold
-        if late < edge or end < late < end + edge or cohort.last - cohort.first > hold + SKEW:
+    def sees_dip(self, cohort: Cohort, demand: Demand, call_time: float) -> Cohort | None:
+        """Give it each cohort in turn. Returns the calls made in the last dip, once it is sure."""
+        if (dipping := _in_dip(cohort, demand, call_time)) is None:
             return None
-        spells, probing = self._spells, late <= end
-        if spells and cohort.first - spells[-1].first > period(hold):
+        spells = self._spells
+        if spells and cohort.first_began - spells[-1].first_began > period(call_time):
             self._evidence, spells[:] = 0.0, []
-        if spells[1:] and probing != self._probing:
-            rest, probe = spells if self._probing else reversed(spells)
-            fall = rest.over(probe)
-            if fall.seconds < 0:  # no probe does that, so it shows what chance can do
-                self._seen += 1
-                self._noise += ((fall.seconds / hold) ** 2 - self._noise) / self._seen
-            score = min(CONVINCING / 2, fall.seconds / max(fall.error, self._noise**0.5 * hold) - 1)
-            self._evidence = max(0.0, self._evidence + score)
-            # The bar rises with every look, or chance would clear it in the end.
-            if self._evidence > CONVINCING + 2 * math.log(self._seen):
-                self._evidence, spells[:] = 0.0, []
-                return probe
-        if not spells or probing != self._probing:
-            self._probing, spells[:] = probing, [*spells[-1:], Cohort((), hold, cohort.first)]
-        spells[-1].add(cohort)
+        if spells and dipping == self._dipping:
+            spells[-1] = spells[-1].pooled_with(cohort)
+            return None
+        if len(spells) == 2:
+            rest, dip = spells if self._dipping else reversed(spells)
+            if self._is_convinced(rest, dip):
+                return dip
+        self._dipping, spells[:] = dipping, [*spells[-1:], cohort]
         return None
+
+    def _is_convinced(self, rest: Cohort, dip: Cohort) -> bool:
+        fall = rest.delay_over(dip)
+        if fall.value < 0:  # no dip raises latency, so this shows what chance can do
+            self._rises += 1
+            self._wander += (fall.value**2 - self._wander) / self._rises
+        score = fall.value / max(fall.error, math.sqrt(self._wander)) - 1
+        self._evidence = max(0.0, self._evidence + min(CONVINCING / 2, score))
+        # The bar rises with every look, or chance would clear it in the end.
+        return self._evidence > CONVINCING + 2 * math.log(self._rises)
+
+
+def _in_dip(cohort: Cohort, demand: Demand, call_time: float) -> bool | None:
+    """Whether the calls began during a scheduled dip. None if they began near an edge of one."""
+    began = (cohort.first_began + cohort.last_began) / 2 + demand.wall - demand.now
+    late = began % period(call_time)
+    edge, end = SKEW + call_time / 2, SKEW + DIP_CALL_TIMES * call_time
+    spread_out = cohort.last_began - cohort.first_began > call_time + SKEW
+    return None if spread_out or late < edge or end < late < end + edge else late <= end

@@ -1,32 +1,34 @@
-"""`Auto`, and the controller that joins its two halves: latency's limit and pushback's ceiling."""
+"""`Auto`, and the controller that feeds its lanes and decides how often they look."""
 
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import repeat
-from types import SimpleNamespace
-from typing import cast
+from dataclasses import dataclass
 
 from ... import _checks
 from ..._types import Outcome
 from ..detail import AdmittedCall, DetailedLoad
 from ..protocol import Controller, Decision, Load
-from .ceiling import Ceiling
+from .demand import Demand
 from .kinds import Kinds
-from .law import HEADROOM, SPARE, Law
-from .timing import MEMORY, Timed
+from .lane import Lane
+from .timing import Sample
 
-LOOKS_PER_HOLD = 4  # more cost CPU; fewer blur a probe
-LOOK_COST = 4e-5  # the fewest seconds between looks, for each call that a look has to walk
-IDLE = 0.02  # the fewest seconds between looks while it is open and nobody is held back
-TICKS = (0.002, 0.05)  # seconds between ticks; longer is late to make room for a surge
-BLIND = 128  # slots that are added while no call succeeds
+LOOKS_PER_CALL_TIME = 4  # more cost CPU; fewer are late to see a queue, and blur a dip
+# The fewest seconds between looks, for each call in flight and each that has ended. Fewer cost CPU
+# at high rates; more are late to see a queue of short calls.
+RUNNING_COST, ENDED_COST = 4e-5, 1e-4
+QUIET_INTERVAL = 0.02  # the fewest seconds between looks while nobody is held back
+SHORTEST_INTERVAL = 0.002  # between ticks; shorter costs CPU
+LONGEST_INTERVAL = 0.05  # between ticks; longer is late to make room for a surge
+# Successes that are timed between two ticks, on top of one for each call in flight. More cost time
+# and memory; fewer slow the estimates down.
+SAMPLED = 24
+MOST_UNREAD = 10_000  # calls that are kept while there are no ticks, as under `pin()`
 
-_SUCCESS = Outcome.SUCCESS
-_NONE: Mapping[str | None, int] = {}  # shared, since an empty dict takes memory too
+_SUCCESS = Outcome.SUCCESS  # a global is quicker to look up than an enum's member
+_NO_LIMITS: Mapping[str | None, int] = {}  # shared, since an empty dict takes memory too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,116 +51,129 @@ class Auto:
 
 
 class _AutoController:
+    """A *tick* is cheap, and judges errors. A *look* walks the calls in flight, for latency."""
+
     __slots__ = (
-        *("_backlog_at", "_blocked", "_ceiling", "_ended", "_in_flight", "_interval", "_kinds"),
-        *("_law", "_look_at", "_most_ended", "_peak", "_room", "_times", "_tolerance"),
-        "kind_limits",
+        *("_blocked", "_ended", "_ended_kinds", "_in_flight", "_kinds", "_look_at", "_most_ended"),
+        *("_peak", "_settings", "_whole", "interval", "kind_limits"),
     )
 
     def __init__(self, settings: Auto) -> None:
-        self._tolerance = settings.tolerance
-        self._law, self._ceiling = Law(settings.tolerance), Ceiling(settings.overload_rate)
-        self._kinds: Kinds | None = None
-        self.kind_limits: Mapping[str | None, int] = _NONE
-        # Since the last look, like the peak and the callers blocked: three numbers and a kind each.
-        self._times = array("d")
-        self._ended: list[str | None] = []
-        self._peak = self._blocked = self._in_flight = self._room = 0
-        self._most_ended, self._interval = MEMORY, TICKS[0]
-        self._look_at = self._backlog_at = -math.inf
+        self._settings = settings
+        self._whole = self._new_lane(0)  # the first tick gives it the bulkhead's limit
+        self._kinds: Kinds | None = None  # until calls of two kinds have been seen
+        self.kind_limits = _NO_LIMITS
+        self.interval, self._look_at = SHORTEST_INTERVAL, -math.inf
+        self._in_flight, self._most_ended = 0, SAMPLED
+        self._ended: list[Sample] = []  # since the last tick
+        # Since the last look.
+        self._ended_kinds: set[str | None] = set()
+        self._peak, self._blocked = 0, False
 
     @property
     def state(self) -> str:
-        return "pushed back" if self._ceiling.limit < self._law.target else self._law.state
-
-    @property
-    def interval(self) -> float:
-        return min(self._interval, self._ceiling.interval)
-
-    @property
-    def wants_fewer(self) -> bool:
-        return self._ceiling.limit < 2
+        return self._whole.state
 
     @property
     def baseline(self) -> float | None:
-        if self._law.state == "warming up":
-            return None
-        return sum(self._law.baseline.latencies) / len(self._law.baseline.latencies)
+        return self._whole.law.baseline
+
+    @property
+    def wants_fewer(self) -> bool:
+        return self._whole.wants_fewer
 
     def record(self, began: float, latency: float, held: float, outcome: Outcome) -> None:
-        call = SimpleNamespace(began=began, kind=None, concurrency=self._in_flight)
-        self.observe(cast(AdmittedCall, call), latency, held, outcome)
+        if len(self._ended) < (self._most_ended if outcome is _SUCCESS else MOST_UNREAD):
+            self._ended.append(Sample(began, latency, held, None, outcome, self._in_flight))
 
     def observe(self, call: AdmittedCall, latency: float, held: float, outcome: Outcome) -> None:
-        if outcome is not _SUCCESS:
-            self._ceiling.failed(call, held, outcome)
-            return
-        if self._ceiling.watching:
-            self._ceiling.succeeded(call, held)
-        if len(self._ended) < self._most_ended:
-            self._times.fromlist([call.began, latency, held])
-            self._ended.append(call.kind)
+        if len(self._ended) < (self._most_ended if outcome is _SUCCESS else MOST_UNREAD):
+            self._ended.append(
+                Sample(
+                    call.began,
+                    latency,
+                    held,
+                    call.kind,
+                    outcome,
+                    call.concurrency,
+                    call.unreachable,
+                )
+            )
 
     def tick(self, load: Load) -> Decision | None:
-        law, ceiling = self._law, self._ceiling
-        if load.overridden or not law.target:
-            ceiling.reset()
-            law.override(load)
-        was_held, self._in_flight = ceiling.limit < math.inf, load.in_flight
-        ceiling.tick(load, law.target)
-        self._peak, self._blocked = max(self._peak, load.peak), self._blocked + load.blocked
-        if self._kinds and isinstance(load, DetailedLoad):
-            self._kinds.blocked.update(load.blocked_by_kind)
-        if self._ended:
-            self._room = int(HEADROOM * load.peak) + BLIND
-        if load.waiting and load.peak >= load.limit:
-            self._backlog_at = load.now
-        # A backlog takes any room at once, though its queue is empty for a moment after each rise.
-        if not law.limiting and load.now > self._backlog_at + law.timeline.hold:
-            law.make_room(load.peak, self._room)
+        whole, demand = self._whole, _demand(load)
+        if load.overridden or not whole.limit:
+            whole.override(demand)
+        self._take_in_ended(load, demand)
+        whole.tick(demand)
+        self._in_flight = load.in_flight
+        self._peak, self._blocked = max(self._peak, load.peak), self._blocked or demand.blocked
         if load.now >= self._look_at:
-            self._look(load)
-        most = load.max_limit if law.limiting else min(load.max_limit, 2 * ceiling.level + SPARE)
-        law.target = max(load.min_limit, min(most, law.target))
-        if (limit := int(min(law.target + 0.5, ceiling.limit))) == load.limit:
-            return None
-        if ceiling.limit < law.target or (was_held and ceiling.limit == math.inf):
-            return Decision(limit, ceiling.reason, ceiling.routine)
-        return Decision(limit, law.reason, law.routine)
+            demand.peak, demand.blocked = self._peak, self._blocked
+            demand.kinds_limited = bool(self.kind_limits)
+            self._look(load, demand)
+        if self._kinds:
+            self.kind_limits = self._kinds.limits
+        counts_all = whole.watches_errors or self.kind_limits
+        self._most_ended = MOST_UNREAD if counts_all else SAMPLED + load.peak
+        return whole.decide(load.limit)
 
-    def _look(self, load: Load) -> None:
-        law, now, numbers = self._law, load.now, iter(self._times)
-        ended: list[Timed] = list(zip(numbers, numbers, numbers, repeat(True), self._ended))
-        self._times, self._ended = array("d"), []
-        if isinstance(load, DetailedLoad):
-            calls = [(call.began, call.latency, call.kind) for call in load.calls()]
+    def _take_in_ended(self, load: Load, demand: Demand) -> None:
+        ended, self._ended = self._ended, []
+        self._ended_kinds.update(call.kind for call in ended)
+        if self._kinds and isinstance(load, DetailedLoad):
+            self._kinds.note_blocked(load.blocked_by_kind)
+            for call in ended:
+                self._kinds.add(call, load.in_flight_by_kind.get(call.kind, 0), self._whole, demand)
         else:
-            calls = [(began, latency, None) for began, latency in load.running()]
-        running: list[Timed] = [
-            (began, now - began if took is None else took, now - began, took is not None, kind)
-            for began, took, kind in calls
-        ]
-        seen = replace(load, peak=self._peak, blocked=self._blocked)
-        if self._ceiling.limit < law.target:  # it is not latency that holds callers back
-            seen.blocked = seen.waiting = 0
-        self._peak = self._blocked = 0
-        law.look(seen, ended, running)
-        if law.timeline.count and not self._ceiling.watching:
-            self._ceiling.hold = law.timeline.hold
-        if law.limiting:
-            self._kinds = None
-        elif self._kinds is None and any(call[4] is not None for call in ended):
-            self._kinds = Kinds(self._tolerance)
-        kinds = self._kinds
-        if kinds.look(seen, ended, running, law) if kinds else law.rise:
-            law.search(seen)
-            kinds = self._kinds = None
-        self.kind_limits = kinds.limits if kinds else _NONE
-        lanes = [lane.law for lane in kinds.busy(now)] if kinds else []
-        holds = [each.timeline.hold for each in (law, *lanes) if each.timeline.count]
-        hold = min(holds, default=max((call[2] for call in running), default=0.0))
-        quiet = law.state == "open" and not (seen.blocked or seen.waiting or self.kind_limits)
-        least = IDLE if quiet else TICKS[0]
-        wait = max(least, hold / LOOKS_PER_HOLD, LOOK_COST * (len(ended) + len(running)))
-        self._look_at, self._interval = now + wait - 1e-9, min(TICKS[1], wait)
-        self._most_ended = MEMORY + 2 * load.limit
+            for call in ended:
+                self._whole.add(call, demand)
+
+    def _look(self, load: Load, demand: Demand) -> None:
+        whole, running = self._whole, _running(load)
+        ended = whole.look(demand, running)
+        if not self._kinds and len(self._ended_kinds | {call.kind for call in running}) > 1:
+            self._kinds = Kinds(self._new_lane)
+        laws = [whole.law]
+        if self._kinds:
+            self._kinds.look(demand, self._ended_kinds, running, load.waiting > 0)
+            self._kinds.search(whole.law, demand)
+            laws += [kind.lane.law for kind in self._kinds.busy(load.now)]
+            self._ended_kinds.clear()
+        elif whole.law.suspicion:
+            whole.law.search(demand, whole.law.suspicion)
+        for law in laws:
+            law.rest(demand.in_flight)
+        oldest = max((call.held for call in running), default=0.0)
+        call_time = min((law.call_time for law in laws if law.call_time), default=oldest)
+        quiet = not (whole.limiting or self.kind_limits or demand.blocked or load.waiting)
+        wait = max(
+            QUIET_INTERVAL if quiet else SHORTEST_INTERVAL,
+            call_time / LOOKS_PER_CALL_TIME,
+            RUNNING_COST * len(running) + ENDED_COST * ended,
+        )
+        self._look_at, self.interval = load.now + wait - 1e-9, min(LONGEST_INTERVAL, wait)
+        self._peak, self._blocked = 0, False
+
+    def _new_lane(self, limit: int) -> Lane:
+        return Lane(self._settings.tolerance, self._settings.overload_rate, limit)
+
+
+def _demand(load: Load) -> Demand:
+    return Demand(
+        now=load.now,
+        wall=load.wall,
+        limit=load.limit,
+        min_limit=load.min_limit,
+        max_limit=load.max_limit,
+        in_flight=load.in_flight,
+        peak=load.peak,
+        blocked=load.blocked > 0,
+        waiting=load.waiting > 0 and load.peak >= load.limit,
+    )
+
+
+def _running(load: Load) -> list[Sample]:
+    if isinstance(load, DetailedLoad):
+        return [Sample.in_flight(c.began, c.latency, c.kind, load.now) for c in load.calls()]
+    return [Sample.in_flight(began, latency, None, load.now) for began, latency in load.running()]

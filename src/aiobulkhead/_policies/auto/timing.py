@@ -1,8 +1,4 @@
-"""Times calls in cohorts: those that began together, whether or not they have ended.
-
-A queue adds the same wait to every call, so the quickest calls show it best, and slow calls say
-little of it. Cohorts are therefore compared by a soft minimum of their latencies.
-"""
+"""Keeps the latest calls in the order in which they began, whether or not they have ended."""
 
 from __future__ import annotations
 
@@ -11,137 +7,148 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import itemgetter
-from typing import NamedTuple
+from operator import attrgetter
+
+from ..._types import Outcome
+from .estimates import STRAGGLER, Cohort, Throughput, typical
 
 COHORT = 16  # calls; fewer are noisier, and more are late to show a queue
-MEMORY = 128  # calls that a mean or a baseline remembers
-# A call counts for 1/e of one that is quicker by this part of the mean hold time. Less overlooks a
-# dependency that shares its time among calls; more takes larger requests for a queue.
-SOFTNESS = 0.3
-UNANSWERED = 0.1  # the most that such calls weigh in a settled cohort; more makes it look quick
-SURE = 2.5  # standard errors beyond which a difference is no accident
-RESOLUTION = 2e-4  # seconds added to each hold time, so that the runtime's jitter is no queue
-# A call is parked, like a watch or a long poll, once calls that began this many hold times after
-# it have been answered. Fewer takes a heavy tail for parked calls.
-PARKED = 20
+# A cohort is settled once this share of it at most is unanswered, and those calls have taken
+# OVERDUE times as long as most. Settling sooner makes it look quick; later slows every decision.
+UNANSWERED, OVERDUE = 0.1, 2
+RESOLUTION = 2e-4  # seconds added to each call time; less takes the runtime's jitter for a queue
+CALL_TIME_CALLS = 64  # over which the mean call time is taken; fewer are noisy, more lag
+# A call is parked, like a long poll or one that was lost, once a call that began this many call
+# times after it has succeeded. Fewer takes a heavy tail for parked; more leaves the limit short.
+PARKED = 10
 
-Timed = tuple[float, float, float, bool, str | None]  # began, latency, held, answered, kind
-_BEGAN, _ANSWERED = itemgetter(0), itemgetter(3)
-
-
-class Shift(NamedTuple):
-    """How much longer the quick calls of one cohort took than those of another."""
-
-    seconds: float
-    error: float
-
-    @property
-    def least(self) -> float:
-        return self.seconds - SURE * self.error
-
-    @property
-    def most(self) -> float:
-        return self.seconds + SURE * self.error
+_began = attrgetter("began")
 
 
 @dataclass(slots=True)
-class Cohort:
-    latencies: Sequence[float]  # an unanswered call counts with its age
-    hold: float  # mean seconds for which a call held its slot
-    first: float = 0.0  # when its first and last calls began
-    last: float = 0.0
-    settled: bool = True  # if not, it can still turn out slower
+class Sample:
+    """One call, as it stood when it ended or when it was last looked at."""
+
+    began: float
+    latency: float  # its age, while it is unanswered
+    held: float
+    kind: str | None = None
+    outcome: Outcome | None = Outcome.SUCCESS  # None while it is unanswered
+    concurrency: int = 0  # calls in flight when it began, itself included
+    unreachable: bool = False  # it failed because no connection could be made
+
+    @staticmethod
+    def in_flight(began: float, latency: float | None, kind: str | None, now: float) -> Sample:
+        if latency is None:
+            return Sample(began, now - began, now - began, kind, None)
+        return Sample(began, latency, now - began, kind)
 
     @property
-    def softness(self) -> float:
-        """Calls that are alike can do with more, which also counts a wait that some are spared."""
-        count = len(self.latencies)
-        spread = math.dist(self.latencies, [sum(self.latencies) / count] * count) / count**0.5
-        return SOFTNESS / max(0.1, min(1.0, spread / self.hold))
+    def answered(self) -> bool:
+        return self.outcome is not None
 
-    def over(self, other: Cohort, softness: float = 0) -> Shift:
-        scale = (softness or SOFTNESS) * max(other.hold, min(self.latencies))
-        mine, spread = _soft_minimum(self.latencies, scale)
-        theirs, usual = _soft_minimum(other.latencies, scale)
-        variance = max(spread, usual) / len(self.latencies) + usual / len(other.latencies)
-        return Shift(mine - theirs, math.sqrt(variance))
-
-    def add(self, newer: Cohort) -> None:
-        self.latencies = array("f", [*self.latencies, *newer.latencies][-MEMORY:])
-
-
-def _weights(latencies: Sequence[float], scale: float) -> list[float]:
-    least = min(latencies)
-    return [math.exp((least - latency) / scale) for latency in latencies]
-
-
-def _soft_minimum(latencies: Sequence[float], scale: float) -> tuple[float, float]:
-    """The soft minimum, and the variance that one call gives it."""
-    weights = _weights(latencies, scale)
-    mean = sum(weights) / len(weights)
-    spread = max(0.0, math.hypot(*weights) ** 2 / len(weights) / mean**2 - 1)
-    return min(latencies) - scale * math.log(mean), spread * scale**2
+    @property
+    def timed_out(self) -> bool:
+        """The only errors that a timeline is given are overloads that came late."""
+        return self.outcome is Outcome.OVERLOAD
 
 
 class Timeline:
-    """The calls that began after `cursor`, in that order."""
+    """Hands out cohorts one after another: `next` shows one, and `take` moves past it."""
 
-    __slots__ = ("_calls", "_done", "_ended", "_reached", "count", "cursor", "hold", "parked")
+    __slots__ = (
+        *("_ended", "_forgotten", "_parked_before", "_successes", "call_time", "calls"),
+        *("cursor", "parked", "stream_time", "throughput", "timed_out_at"),
+    )
 
     def __init__(self) -> None:
-        self.cursor = self._reached = -math.inf
-        self.hold, self.count = RESOLUTION, 0  # the mean hold time of late, and of how many calls
-        self.parked = 0
-        self._ended = array("d")  # three numbers a call: as tuples they would take six times more
-        self._done: Sequence[Timed] = ()
-        self._calls: Sequence[Timed] = ()
+        self.calls: Sequence[Sample] = ()  # those in flight too, from `read` until `rest`
+        self.cursor = -math.inf  # the next cohort is of calls that began after this
+        self.call_time = 0.0  # mean seconds for which a success has held its slot of late
+        self.stream_time = 0.0  # until there is a success, the mean age of the open streams
+        self.throughput = Throughput()
+        self.parked = 0  # calls in flight that put no load on the dependency
+        self.timed_out_at = -math.inf
+        self._ended: list[Sample] = []
+        self._forgotten = self._parked_before = -math.inf
+        self._successes = 0  # that `call_time` stands for
 
-    def read(self, ended: list[Timed], running: list[Timed]) -> None:
-        if ended:
-            self.count = min(self.count, MEMORY + 2 * len(running)) + len(ended)
-            held = sum([call[2] for call in ended])
-            self.hold += (held + len(ended) * (RESOLUTION - self.hold)) / self.count
-        cursor, long_ago = self.cursor, self._reached - PARKED * self.hold
-        self.parked = len([call for call in running if call[0] < long_ago])
-        numbers = iter(self._ended)
-        kept = zip(numbers, numbers, numbers, repeat(True), repeat(None))
-        self._done = [*kept, *(call for call in ended if call[0] > cursor)]
-        begun = [call for call in running if call[0] > cursor and call[2]]
-        self._calls = sorted(self._done + begun, key=_BEGAN)
+    def read(self, ended: list[Sample], running: list[Sample]) -> None:
+        """Take in the calls that have ended since the last time, and those now in flight."""
+        if successes := [call for call in ended if not call.timed_out]:
+            self._count(successes, len(running))
+        if len(successes) < len(ended):
+            self.timed_out_at = ended[-1].began + ended[-1].held
+        streams = [] if self._successes else [c.held for c in running if c.answered]
+        self.stream_time = sum(streams) / max(1, len(streams))
+        self.parked = len([call for call in running if call.began < self._parked_before])
+        self._ended += [call for call in ended if call.began > self._forgotten]
+        # A call that began this instant may be the first of a wave, which should stay together.
+        begun = [call for call in running if call.began > self._forgotten and call.held]
+        self.calls = sorted(self._ended + begun, key=_began)
 
-    def next(self, size: float = 0, softness: float = 0) -> Cohort | None:
-        """The next cohort, if enough calls have begun. Calls that began at once stay together."""
-        start = self._after(self.cursor)
-        end = start + max(int(size), len(self._done) // COHORT)
-        if end > len(self._calls):
+    def rest(self, keep: int) -> None:
+        """Until the next `read`, forget all but `keep` of the calls before the cursor."""
+        if (old := self._index_after(self.cursor) - keep) > 0:
+            self._forgotten = self.calls[old - 1].began
+            self._ended = [call for call in self._ended if call.began > self._forgotten]
+        self.calls = ()
+
+    def next(self, size: float, unloaded: float, until: float = -math.inf) -> Cohort | None:
+        """The next `size` calls, and any others that began by `until` or with the last of them.
+
+        `unloaded` is the call time against which it is judged whether they have settled.
+        """
+        start = self._index_after(self.cursor)
+        if (end := start + int(size)) > len(self.calls):
             return None
-        return self._cohort(start, self._after(self._calls[end - 1][0]), softness)
-
-    def until(self, time: float, most: int = 0) -> Cohort | None:
-        """The last calls that began by `time`, if there are enough to have a spread."""
-        end = self._after(time)
-        start = max(self._after(self.cursor), end - (most or MEMORY))
-        return self._cohort(start, end) if end - start > 2 else None
+        end = self._index_after(max(until, self.calls[end - 1].began))
+        return _cohort(self.calls[start:end], unloaded)
 
     def take(self, cohort: Cohort) -> None:
-        self.cursor = self._reached = cohort.last
+        self.cursor = cohort.last_began
 
-    def rest(self) -> None:
-        """Let go of what the next `read` has no use for."""
-        kept = [number for call in self._done if call[0] > self.cursor for number in call[:3]]
-        self._ended, self._done, self._calls = array("d", kept), (), ()
+    def before(self, time: float, size: int) -> Cohort | None:
+        """The last `size` calls that began by `time`, or as many as are known."""
+        end = self._index_after(time)
+        return _cohort(self.calls[max(0, end - size) : end], self.call_time) if end else None
 
-    def _after(self, time: float) -> int:
-        return bisect_right(self._calls, time, key=_BEGAN)
+    def since_last(self, size: int, time: float) -> Sequence[Sample]:
+        """The last `size` calls that began by `time` and all later ones, or none if too few did."""
+        end = self._index_after(time)
+        return self.calls[end - size :] if end >= size else ()
 
-    def _cohort(self, start: int, end: int, softness: float = 0) -> Cohort:
-        began, latencies, held, answered, _ = zip(*self._calls[start:end], strict=True)
-        # Nobody waits for calls that very many later ones have overtaken.
-        settled = all(answered) or sum(map(_ANSWERED, self._calls[end:])) > MEMORY + len(began)
-        if not settled and any(answered):
-            weights = _weights(latencies, (softness or SOFTNESS) * max(self.hold, min(latencies)))
-            settled = sum(compress(weights, answered)) > (1 - UNANSWERED) * sum(weights)
-        hold = RESOLUTION + sum(held) / len(held)
-        return Cohort(array("f", latencies), hold, began[0], began[-1], settled)
+    def park(self, now: float) -> None:
+        """Count every call that is now in flight as parked."""
+        self._parked_before = now
+
+    def _count(self, successes: list[Sample], in_flight: int) -> None:
+        calls, last = len(successes), successes[-1]
+        self._successes = min(self._successes, CALL_TIME_CALLS + in_flight) + calls
+        held = sum([call.held + RESOLUTION for call in successes])
+        self.call_time += (held - calls * self.call_time) / self._successes
+        self.throughput.add(calls, successes[0].began, last.began + last.held)
+        overtaken = max([c.began - PARKED * max(c.held, self.call_time) for c in successes])
+        self._parked_before = max(self._parked_before, overtaken)
+
+    def _index_after(self, time: float) -> int:
+        return bisect_right(self.calls, time, key=_began)
+
+
+def _cohort(calls: Sequence[Sample], unloaded: float) -> Cohort:
+    latencies = [call.latency for call in calls]
+    ages = [call.latency for call in calls if not call.answered]
+    enough = OVERDUE if len(ages) <= UNANSWERED * len(calls) else STRAGGLER
+    held = [call.held for call in calls if not call.timed_out]
+    timed_out = 2 * len(held) <= len(calls)
+    if timed_out:
+        held = latencies
+    return Cohort(
+        array("f", latencies),
+        call_time=RESOLUTION + sum(held) / len(held),
+        first_began=calls[0].began,
+        last_began=calls[-1].began,
+        answered=1 - len(ages) / len(calls),
+        settled=not ages or min(ages) > enough * typical(latencies, unloaded),
+        timed_out=timed_out,
+    )

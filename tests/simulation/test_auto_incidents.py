@@ -1,0 +1,168 @@
+"""Auto in the incidents that a bulkhead exists for, on simulated time."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+import httpx
+import pytest
+
+from aiobulkhead import Bulkhead, BulkheadFull, BulkheadTransport
+from tests.support.core_helpers import end
+from tests.support.incidents.incident import HARMLESS, Incident
+from tests.support.incidents.process import Process
+from tests.support.incidents.score import score
+from tests.support.virtual_time import on_virtual_time
+
+SMALL = partial(Incident, workers=8, seconds=50)
+
+
+@pytest.mark.parametrize("event", HARMLESS)
+def test_a_service_loses_nothing_in_a_harmless_event(event):
+    assert score(SMALL(event=event)).met
+
+
+@pytest.mark.parametrize(
+    "incident",
+    [
+        SMALL("time-shared", "surge"),
+        SMALL("contended", "surge"),
+        SMALL("queue", "surge", processes=4, workers=16),
+        SMALL("queue", "slowdown"),
+        SMALL("queue", "hang"),
+        SMALL("queue", "stalls"),
+        SMALL("cap", "restart"),
+        SMALL("time-shared", "nothing", "job"),
+    ],
+    ids=lambda incident: f"{incident.event}, {incident.server}, {incident.processes}",
+)
+def test_it_comes_close_to_the_best_fixed_limit(incident):
+    result = score(incident)
+    assert result.met, result
+
+
+def test_the_score_finds_no_limit_bad_in_a_surge():
+    assert score(SMALL("time-shared", "surge"), partial(Process, None, 10**6)).bad
+
+
+async def offer(rate, seconds, request, seed=1):
+    rng, until = random.Random(seed), time.monotonic() + seconds
+    async with asyncio.TaskGroup() as tasks:
+        while time.monotonic() < until:
+            await asyncio.sleep(rng.expovariate(rate))
+            tasks.create_task(request())
+
+
+@pytest.mark.parametrize("healthy_for", [0, 10])
+@pytest.mark.parametrize(("takes", "error"), [(2, TimeoutError), (2, OSError), (0.005, OSError)])
+@on_virtual_time
+async def test_a_kind_that_fails_costs_the_others_under_2_percent(takes, error, healthy_for):
+    bulkhead, counts = Bulkhead("service", max_wait=0), Counter()
+    breaks_at = time.monotonic() + healthy_for
+
+    async def broken():
+        with suppress(BulkheadFull, error):
+            async with bulkhead.acquire(kind="broken"):
+                fails = time.monotonic() > breaks_at
+                await asyncio.sleep(takes if fails else 0.05)
+                if fails:
+                    raise error
+
+    async def healthy():
+        counts["offered"] += 1
+        with suppress(BulkheadFull):
+            async with bulkhead.acquire(kind="healthy"):
+                await asyncio.sleep(0.05)
+                counts["served"] += 1
+
+    await asyncio.gather(offer(60, 30, broken), offer(20, 30, healthy, seed=2))
+    assert counts["served"] > 0.98 * counts["offered"]
+
+
+@pytest.mark.parametrize(("takes", "error"), [(10, TimeoutError), (0.001, ConnectionRefusedError)])
+@on_virtual_time
+async def test_an_outage_keeps_the_limit_down_and_its_end_is_seen_quickly(takes, error):
+    bulkhead, began = Bulkhead("dep", max_wait=0), time.monotonic()
+    sent_while_down, refused_at = [], [0.0]
+
+    async def request():
+        at = time.monotonic() - began
+        try:
+            async with bulkhead:
+                down = 30 < at < 60
+                sent_while_down.extend([bulkhead.limit] * (35 < at < 60))
+                await asyncio.sleep(takes if down else 0.2)
+                if down:
+                    raise error
+        except BulkheadFull:
+            refused_at.append(at)
+        except error:
+            pass
+
+    await offer(15, 90, request)
+    assert len(sent_while_down) < 15 or max(sent_while_down) == 1
+    assert len([at for at in refused_at if at > 65]) < 10
+    assert not any("ignoring" in change.reason for change in bulkhead.adjustments)
+
+
+@on_virtual_time
+async def test_a_server_that_gains_nothing_beyond_two_is_found_within_100_requests():
+    bulkhead, rng, workers = Bulkhead("llm", max_wait=None), random.Random(1), asyncio.Semaphore(2)
+    limits = []
+
+    async def request():
+        async with bulkhead, workers:
+            await asyncio.sleep(rng.lognormvariate(0, 0.4))
+        limits.append(bulkhead.limit)
+
+    await asyncio.gather(*(request() for _ in range(400)))
+    assert sorted(limits[100:])[270] <= 4
+
+
+@on_virtual_time
+async def test_a_limit_that_is_said_to_be_lower_never_rises():
+    bulkhead, workers = Bulkhead("dep", max_wait=0), asyncio.Semaphore(4)
+
+    async def request():
+        with suppress(BulkheadFull):
+            async with bulkhead, workers:
+                await asyncio.sleep(0.1)
+
+    await offer(15, 20, request)
+    await offer(120, 3, request)
+    lowered = [change for change in bulkhead.adjustments if "a lower limit" in change.reason]
+    assert lowered
+    assert all(change.new < change.old for change in lowered)
+
+
+@pytest.mark.parametrize("tasks", [150, 400])
+@on_virtual_time
+async def test_open_streams_make_room_for_the_requests_that_their_holders_wait_on(tasks):
+    async def answer(request):
+        async def body():
+            for _ in itertools.count():
+                yield b"data: 1\n\n"
+                await asyncio.sleep(1)
+
+        await asyncio.sleep(0.02)
+        if request.url.path == "/events":
+            return httpx.Response(
+                200, headers={"content-type": "text/event-stream"}, content=body()
+            )
+        return httpx.Response(200)
+
+    async def task():
+        async with client.stream("GET", "http://host.test/events"):
+            await asyncio.gather(*(client.get("http://host.test/item") for _ in range(2)))
+
+    transport = BulkheadTransport(httpx.MockTransport(answer), max_total=10_000)
+    async with httpx.AsyncClient(transport=transport) as client:
+        running = [asyncio.create_task(task()) for _ in range(tasks)]
+        done, pending = await asyncio.wait(running, timeout=3)
+        await end(*pending)
+    assert not pending
+    assert not any(each.exception() for each in done)
