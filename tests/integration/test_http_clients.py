@@ -256,13 +256,13 @@ async def first_chunk_after(client, server, headers, seconds):
 async def test_stream_is_timed_to_its_first_chunk(connect, server, headers):
     client, _ = await connect(policy=(calls := Calls()))
     _, waited = await first_chunk_after(client, server, headers, 0.1)
-    assert calls[0].streamed and calls[0].latency > min(0.05, waited / 2)
+    assert calls[0].latency > min(0.05, waited / 2)
 
 
 async def test_other_body_is_timed_to_its_headers(connect, server):
     client, _ = await connect(policy=(calls := Calls()))
     to_headers, _ = await first_chunk_after(client, server, JSON, 0.05)
-    assert not calls[0].streamed and calls[0].latency <= to_headers
+    assert calls[0].latency <= to_headers
 
 
 async def test_reader_that_comes_late_adds_no_latency(connect, server):

@@ -128,6 +128,24 @@ def test_blocking_inner_transport_is_entered_used_and_left(lib):
     assert steps == ["entered", "ok", "closed"] and transport.group["a.test"].in_flight == 0
 
 
+async def test_client_that_leaves_a_shared_transport_breaks_no_other_clients_request(lib, server):
+    transport = lib.Transport(verify=False)
+
+    def blocking(path):
+        with lib.Client(transport=transport, timeout=60) as client:
+            return client.get(server.url + path).text
+
+    async def awaited(path):
+        async with lib.AsyncClient(transport=transport, timeout=60) as client:
+            return (await client.get(server.url + path)).text
+
+    slow = asyncio.gather(asyncio.to_thread(blocking, "/hang"), awaited("/hang"))
+    await until(lambda: server.open == 2)
+    assert [await asyncio.to_thread(blocking, "/"), await awaited("/")] == ["ok"] * 2
+    server.go.set()
+    assert await slow == ["ok"] * 2
+
+
 async def test_blocking_client_will_not_wait_on_a_running_loop(lib):
     transport = lib.Transport(lib.MockTransport(lambda request: lib.Response(200)))
     (bulkhead := transport.group.bulkhead("a.test")).pin(0)

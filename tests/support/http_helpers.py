@@ -79,8 +79,7 @@ class Calls(Outcomes):
     kind_limits = MappingProxyType({})
 
     def observe(self, call, latency, held, outcome):
-        hints = {name: getattr(call, name) for name in ("kind", "streamed")}
-        self.append(SimpleNamespace(latency=latency, outcome=outcome, **hints))
+        self.append(SimpleNamespace(latency=latency, outcome=outcome, kind=call.kind))
 
 
 class Server:

@@ -25,5 +25,5 @@ class ExitGuard:
     def may_wait(self) -> bool:
         if self._batch() is None or sys.is_finalizing():  # at exit, daemon threads never run again
             return False
-        # The generator may be garbage while the batch is not. Inside the engine, `run` gives None.
-        return not lock.is_delivering() and lock.run(lambda *_: True, None, 0.0) is not None
+        # The generator may be garbage while the batch is not.
+        return not (lock.is_delivering() or lock.is_deciding())

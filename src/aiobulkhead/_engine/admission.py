@@ -154,7 +154,7 @@ class Admission(Queueing):
             return True
         self._stalled_on, line = obstacle, slots.queue.line_of(ticket)
         line.front = ticket if own is not None or obstacle.reason is Reason.QUOTA else None
-        self.note_quota(obstacle, now)
+        self.note_quota(ticket, obstacle, now)
         if not self._set_alarm(ticket, obstacle.delay, now, awake):
             return True
         if obstacle is KIND_FULL:
@@ -222,7 +222,7 @@ class Admission(Queueing):
     def refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
         slots, governor, reason = self._slots, self._governor, refusal.reason
         if refusal.quota is not None:
-            self.note_quota(refusal.quota, now)
+            self.note_quota(ticket, refusal.quota, now)
         if ticket.lender is None and reason not in _NOT_FOR_LACK_OF_ROOM:
             slots.note_no_room(ticket, now)
         self.withdraw(ticket, now)
@@ -296,11 +296,13 @@ class Admission(Queueing):
         elif obstacle.wants_slots:
             governor.blocked += 1
         elif self.dry_run is None:
-            self.note_quota(obstacle, now)
+            self.note_quota(ticket, obstacle, now)
 
-    def note_quota(self, obstacle: Obstacle, now: float) -> None:
+    def note_quota(self, ticket: Ticket, obstacle: Obstacle, now: float) -> None:
         reason, delay, quota, _ = obstacle
         if quota is not None and reason is Reason.QUOTA and 0 < delay < inf:
+            if obstacle.is_own:  # its delay may run only to the next probe of a long hold
+                delay = max(delay, quota.least_wait(ticket, now))
             if quota.label in self.quota_holds or len(self.quota_holds) < MOST_QUOTAS_SHOWN:
                 self.quota_holds[quota.label] = now + delay
             self._governor.log.held_by_quota(quota.label, delay, now)

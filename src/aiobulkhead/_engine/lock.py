@@ -58,6 +58,11 @@ class EngineLock:
         self._deliver(errands)
         return result
 
+    def is_deciding(self) -> bool:
+        """Whether this thread is in the middle of an action, as only a finalizer can find it."""
+        with self._mutex:
+            return self._busy
+
     def is_delivering(self) -> bool:
         """Whether this thread is inside one of the engine's log lines or callbacks."""
         return threading.get_ident() in self._delivering

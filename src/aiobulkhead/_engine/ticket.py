@@ -66,7 +66,6 @@ class Ticket:
         "priority",
         "refusal",
         "state",
-        "streamed",
         "tenant",
         "total",
         "unreachable",
@@ -107,7 +106,6 @@ class Ticket:
         self.borrower: Ticket | None = None
         self.latency: float | None = None  # None until it has been answered
         self.outcome: Outcome | None = None
-        self.streamed = False
         self.unreachable = False  # it failed because no connection could be made
         self._callers_time = 0.0  # seconds that it spent waiting on its own caller
         self._time_to_headers: float | None = None  # of a stream whose first chunk has yet to come
@@ -166,7 +164,7 @@ class Ticket:
 
     def start_stream(self) -> None:
         """What has been answered so far are a stream's headers, so time it to its first chunk."""
-        self.streamed, self._time_to_headers = True, self.latency
+        self._time_to_headers = self.latency
 
     def await_first_chunk(self) -> None:
         """Until that comes, let the policy see the call as unanswered."""

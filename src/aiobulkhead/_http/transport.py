@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
@@ -90,9 +90,10 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         self._loop_pools: weakref.WeakKeyDictionary[EventLoop, LoopPools] = (
             weakref.WeakKeyDictionary()
         )
-        self._entered: weakref.WeakKeyDictionary[EventLoop, AsyncExitStack] = (
+        self._async_clients: weakref.WeakKeyDictionary[EventLoop, list[None]] = (
             weakref.WeakKeyDictionary()
         )
+        self._blocking_clients: list[None] = []
 
     @property
     def group(self) -> BulkheadGroup:
@@ -207,55 +208,73 @@ class Transport(Adapter, Generic[Request, Response, Inner]):
         else:
             call.end(exc)
 
+    # Several clients may share the transport, and closing its connections would break the others'
+    # requests. So only the first to enter opens anything, and only the last to leave closes it.
+
     def __enter__(self) -> Self:
-        if self._given is not None:
+        if self._given is not None and not self._blocking_clients:
             self._given_as(self._library.BaseTransport, "Client").__enter__()
+        self._blocking_clients.append(None)
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
+        if not _last_to_leave(self._blocking_clients):
+            return
         if self._given is None:
             self._thread_pools.current.close()
         else:
             self._given.__exit__(*exc_info)
 
     def close(self) -> None:
+        if not _last_to_leave(self._blocking_clients):
+            return
         if self._given is None:
             self._thread_pools.current.close()
         elif isinstance(self._given, self._library.BaseTransport):
             self._given.close()
 
     async def __aenter__(self) -> Self:
-        loop = require_loop()
-        entered = self._entered.setdefault(loop, AsyncExitStack())
-        await entered.enter_async_context(self.group)
-        try:
-            if self._given is not None:
-                await self._given_as(self._library.AsyncBaseTransport, "AsyncClient").__aenter__()
-        except BaseException:
-            await self._wind_down()
-            raise
+        clients = self._async_clients.setdefault(require_loop(), [])
+        clients.append(None)
+        if len(clients) == 1:
+            await self.group.__aenter__()
+            try:
+                if self._given is not None:
+                    given = self._given_as(self._library.AsyncBaseTransport, "AsyncClient")
+                    await given.__aenter__()
+            except BaseException:
+                await self._leave(None)
+                raise
         return self
 
     async def __aexit__(self, *exc_info: Any) -> None:
-        try:
-            if self._given is not None:
-                await self._given.__aexit__(*exc_info)
-        finally:
-            await self._wind_down()
+        await self._leave(
+            None if self._given is None else partial(self._given.__aexit__, *exc_info)
+        )
 
     async def aclose(self) -> None:
-        try:
-            if isinstance(self._given, self._library.AsyncBaseTransport):
-                await self._given.aclose()
-        finally:
-            await self._wind_down()
+        is_async = isinstance(self._given, self._library.AsyncBaseTransport)
+        await self._leave(self._given.aclose if is_async else None)
 
-    async def _wind_down(self) -> None:
+    async def _leave(self, close_given: Callable[[], Awaitable[object]] | None) -> None:
         loop = require_loop()
+        clients = self._async_clients.get(loop, [])
+        was_entered = bool(clients)
+        if not _last_to_leave(clients):
+            return
         try:
-            if self._given is None and (pools := self._loop_pools.get(loop)):
+            if close_given is not None:
+                await close_given()
+            elif self._given is None and (pools := self._loop_pools.get(loop)):
                 await pools.aclose()
         finally:
-            if entered := self._entered.pop(loop, None):
-                await entered.aclose()
+            if was_entered:
+                await self.group.__aexit__(None, None, None)
             await loop.finish_clean_ups()
+
+
+def _last_to_leave(clients: list[None]) -> bool:
+    """`clients` has an entry for each that has entered: a list, since threads can share that."""
+    with suppress(IndexError):  # a client may be closed without having been entered
+        clients.pop()
+    return not clients

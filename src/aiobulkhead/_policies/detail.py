@@ -16,7 +16,6 @@ class AdmittedCall(Protocol):
     concurrency: int  # calls in flight when it was admitted, itself included
     latency: float | None  # None until the answer, or a stream's first chunk, has come
     unreachable: bool  # it failed because no connection could be made
-    streamed: bool  # the answer is a stream, which holds the slot beyond its latency
 
 
 @dataclass(slots=True)

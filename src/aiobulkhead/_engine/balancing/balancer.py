@@ -168,7 +168,7 @@ class Balancer(Queueing):
         for each in prospects:
             option, obstacle = each.option, each.obstacle
             assert obstacle is not None
-            option.admission.note_quota(obstacle, now)
+            option.admission.note_quota(call, obstacle, now)
             if obstacle.is_own or obstacle.reason is Reason.QUOTA:
                 line.front = call
             if obstacle.is_own and obstacle.constraint is not None:
