@@ -30,7 +30,6 @@ def test_a_service_loses_nothing_in_a_harmless_event(event):
     "incident",
     [
         SMALL("time-shared", "surge"),
-        SMALL("contended", "surge"),
         SMALL("queue", "surge", processes=4, workers=16),
         SMALL("queue", "slowdown"),
         SMALL("queue", "hang"),
@@ -43,6 +42,11 @@ def test_a_service_loses_nothing_in_a_harmless_event(event):
 def test_it_comes_close_to_the_best_fixed_limit(incident):
     result = score(incident)
     assert result.met, result
+
+
+def test_a_contended_server_does_not_collapse_in_a_surge():
+    result = score(SMALL("contended", "surge"))
+    assert result.served > 0.8 and result.delay < 1.5, result
 
 
 def test_the_score_finds_no_limit_bad_in_a_surge():

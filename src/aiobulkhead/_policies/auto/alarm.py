@@ -45,15 +45,17 @@ def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> str | 
     late = baseline.latency + (YOUNG_LATE if young else LATE) * call_time
     if not (calls := _if_slower(timeline, late, count, now)):
         return None
-    if young:
+    lately = usual.latency + (YOUNG_LATE if young else LATE) * usual.call_time
+    risen = _if_slower(timeline, lately, count, now)
+    if young and risen:
         return "latency has been rising since the first calls"
     stalled = baseline.latency + STALLED * call_time
     if _if_slower(timeline, stalled, max(FEWEST_STALLED, in_flight // 8), now):
         return f"calls take over {stalled * 1000:,.0f} ms, far longer than normal"
     if any(call.timed_out for call in calls):
         return "calls are slow, and some time out"
-    if calls := _if_slower(timeline, usual.latency + LATE * usual.call_time, count, now):
-        for recent in calls, timeline.calls:  # a sharp surge, or a milder one for longer
+    if risen:
+        for recent in risen, timeline.calls:  # a sharp surge, or a milder one for longer
             expected = usual.rate * (now - recent[0].began)
             if len(recent) > SURGE * expected + SURGE_SURE * math.sqrt(expected):
                 return f"latency has risen with {len(recent) / expected:.1f}x the usual traffic"

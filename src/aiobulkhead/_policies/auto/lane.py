@@ -73,7 +73,8 @@ class Lane:
             if of_load not in self._ceilings:
                 self._ceilings[of_load] = Ceiling(self._overload_rate, of_load)
             why = UNREACHABLE if call.unreachable else OVERLOADED if overload else FAILING
-            self._ceilings[of_load].failed(call, why, demand, self.law.is_strained(demand))
+            strained = of_load and self.law.is_strained(demand)
+            self._ceilings[of_load].failed(call, why, demand, strained)
 
     def tick(self, demand: Demand) -> None:
         """What cannot wait for the next look."""

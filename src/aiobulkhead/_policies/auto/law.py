@@ -278,6 +278,8 @@ class LatencyLaw:
         if known.good_slots > slots and (recovered or (verdict is Verdict.SLOWER and self._steady)):
             slots, reason = known.good_slots, f"calls take {took}: back to a limit that worked"
         self._settle(slots, reason, demand, eager=True)
+        if self._steady and verdict is Verdict.DOUBTFUL:
+            self._steady.doubt = experiment.calls
 
     def _settle(self, slots: float, reason: str, demand: Demand, eager: bool = False) -> None:
         self._state = self._steady = Steady.begin(slots, reason, demand, eager)

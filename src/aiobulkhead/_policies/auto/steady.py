@@ -36,6 +36,7 @@ BELOW, DEEP, SHALLOW = 0.85, 0.55, 0.7
 # After CALM_STEPS in a row with under CALM of the delay aimed at, the limit climbs by the factor
 # CLIMB. Sooner or further overshoots the knee; later or less is slow to use capacity that returns.
 CALM, CALM_STEPS, CLIMB = 0.5, 4, 1.5
+FURTHER_CLIMB = 2  # and by this while it stays calm; more overshoots further, less is slow
 # After each dip a backlog tries a climb, until this many in a row have not paid. Fewer give up on a
 # batching server by chance; more queue at any other.
 TRIALS = 2
@@ -180,8 +181,8 @@ class Climb:
     calls: Cohort | None = None  # at this one
     reason = "there may be more capacity: trying a higher limit"
 
-    def step_up(self, known: Knowledge, demand: Demand) -> None:
-        self.slots, self.calls = min(demand.max_limit, CLIMB * self.steady.slots), None
+    def step_up(self, known: Knowledge, demand: Demand, factor: float = CLIMB) -> None:
+        self.slots, self.calls = min(demand.max_limit, factor * self.steady.slots), None
         known.timeline.cursor = demand.now + BURST * known.baseline.call_time
 
     def step(self, known: Knowledge, demand: Demand) -> float | None:
@@ -196,7 +197,7 @@ class Climb:
         allowed = known.allowance(self.slots, delay.error, demand.waiting)
         if delay.value < CALM * allowed and used and self.slots < demand.max_limit:
             steady.slots, self.before = self.slots, calls
-            self.step_up(known, demand)
+            self.step_up(known, demand, CLIMB if self.is_trial else FURTHER_CLIMB)
             return None
         if delay.value < allowed:
             return self.slots
