@@ -41,6 +41,7 @@ FADE = 0.99  # what each error under a ceiling leaves of a background; more excu
 FORGET = 2  # a background is at most this many times the share of errors; less forgets it by chance
 SHARE_CALLS = 100  # over which the share of errors is taken; fewer forget a background by chance
 OUTAGE = 8  # errors in a row that are an outage; fewer happen by chance, more waste calls
+COLLAPSE = 0.5  # so is a fall to this part in one spell; more rebounds into a cap, less is slow
 # After one, the ceiling returns to REBOUND of where it was, within REBOUND_CALLS successes. More or
 # sooner runs into a quota again; less or later is slow to recover.
 REBOUND, REBOUND_CALLS = 0.9, 8
@@ -117,14 +118,19 @@ class BackgroundTest:
 class Recovery:
     """Remembers where the ceiling was before an outage, and brings it back in a slow start."""
 
-    good: float  # the ceiling when calls last succeeded
+    good: float  # the ceiling when the latest spell of errors began
+    # When that was. It lasts until a later call succeeds: older ones go on after a quota runs out.
+    spell_began: float | None
     target: float = 0.0
     down: bool = False
     down_at: float = -math.inf
     busy: float = 0.0  # seconds that successes have taken since then
 
-    def go_down(self, demand: Demand) -> None:
-        if not self.down:
+    def failed(self, slots: float, outage: bool, demand: Demand) -> None:
+        if self.spell_began is None:
+            self.spell_began, self.good, self.target = demand.now, slots, 0.0
+        collapsed = slots < COLLAPSE * self.good or (outage and slots <= demand.min_limit)
+        if collapsed and not self.down:
             if demand.waiting and -math.inf < self.down_at < demand.now:
                 # A backlog that runs into one outage after another has found a quota. By Little's
                 # law, what successes kept busy in between is what it sustains.
@@ -134,10 +140,9 @@ class Recovery:
     def succeeded(self, call: Sample, slots: float) -> float:
         """The slots to give back."""
         self.busy += call.held
-        if not self.down:
-            self.good = max(slots, self.target, call.concurrency)
-        elif call.began >= self.down_at:  # older calls go on succeeding after a quota has run out
-            self.down, self.target = False, REBOUND * self.good
+        if self.spell_began is not None and call.began >= self.spell_began:
+            self.target = REBOUND * self.good if self.down else 0.0
+            self.spell_began, self.down = None, False
         return max(0.0, min(self.target - slots, max(1, self.target / REBOUND_CALLS)))
 
 
@@ -215,7 +220,7 @@ class Ceiling:
             slots = max(self._alarm.mean_concurrency, demand.in_flight - 1)
             slots = max(demand.min_limit, min(demand.limit, slots))
             test = BackgroundTest(max(demand.min_limit, TEST_LEVEL * slots))
-            self._bound = Bound(slots, test, Recovery(demand.limit))
+            self._bound = Bound(slots, test, Recovery(demand.limit, demand.now))
             self.reason, self.routine = why, False
 
     def _tune(self, alarm: ErrorAlarm, share: float) -> None:
@@ -240,7 +245,7 @@ class Ceiling:
 
     def _cut(self, bound: Bound, call: Sample, demand: Demand) -> None:
         self._background *= FADE
-        bound.successes, bound.backlog, bound.recovery.target = 0, demand.waiting, 0.0
+        bound.successes, bound.backlog = 0, demand.waiting
         test, outage = bound.test, self._in_a_row >= OUTAGE
         if outage:  # the slot of a call that failed is not given to another
             bound.slots = max(demand.min_limit, min(bound.slots, demand.in_flight))
@@ -254,8 +259,7 @@ class Ceiling:
                 self._background = self._share = share
             else:
                 bound.slots = test.floor
-        if outage and bound.slots <= demand.min_limit:
-            bound.recovery.go_down(demand)
+        bound.recovery.failed(bound.slots, outage, demand)
 
     def lift(self, reason: str) -> None:
         self._bound, self._alarm = None, ErrorAlarm()

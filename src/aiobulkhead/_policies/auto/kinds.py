@@ -83,10 +83,12 @@ class Kinds:
 
     def search(self, whole: LatencyLaw, demand: Demand) -> None:
         """Have each law that suspects a queue search for it, or `whole` if all kinds share it."""
+        if whole.limiting:
+            return  # a kind's delay is then the whole's, or what is left of it
         suspects = [kind for kind in self.busy(demand.now) if kind.lane.law.suspicion]
         laws = [kind.lane.law for kind in suspects] + [whole] * bool(whole.suspicion)
         if shared := next((law for law in laws if self._is_shared(law, demand)), None):
-            if shared.suspicion and not whole.limiting:
+            if shared.suspicion:
                 whole.search(demand, shared.suspicion)
                 self._kinds = {
                     name: k for name, k in self._kinds.items() if not k.lane.law.limiting
