@@ -146,8 +146,11 @@ class ThreadDriver:
             renewer.stop(time.monotonic())
             self.running = False
             self._settled.set()
-        # A greenlet that has survived a fork is unknown to `threading`, and would end in an error.
-        while renewer.abandoned:
+        self._never_end_if_abandoned()
+
+    def _never_end_if_abandoned(self) -> None:
+        """A greenlet that has survived a fork is unknown to `threading`, and would raise."""
+        while self.renewer.abandoned:
             self._wake_ups.get()
 
     def _exchange(self, batches: list[RenewalBatch]) -> None:
@@ -164,12 +167,12 @@ class ThreadDriver:
         reply: Future[list[Grant]] = Future()
 
         def run() -> None:
-            if self.renewer.abandoned:
-                return
+            self._never_end_if_abandoned()
             try:
                 reply.set_result(self._ledger.renew_blocking(batch.asks))
             except Exception as error:
                 reply.set_exception(error)
+            self._never_end_if_abandoned()
 
         thread = threading.Thread(target=run, name=NAME, daemon=True)
         if self._requests.acquire(blocking=False):

@@ -67,6 +67,7 @@ class LeaseHolder:
     def forked(self) -> None:
         """No two processes may have one id, or use one share."""
         self._id, self._serial, self._lock = secrets.token_hex(8), 0, threading.RLock()
+        self._is_leaving = False  # its last report gave its shares back
         self.enrolled = False  # a renewer is looking after it
         self._report_is_stale = False  # and the renewer has been asked to send another soon
         for lease in self.leases:
@@ -105,6 +106,9 @@ class LeaseHolder:
         def collect() -> None:
             self._serial, self._report_is_stale = self._serial + 1, False
             common = {"id": self._id, "serial": self._serial, "leaving": leaving}
+            self._is_leaving = leaving
+            if leaving and self.warm_up is not None:
+                self.warm_up.restart()  # a call may come before the reply does
             starved = any(lease.starved(now) for lease in self.leases)
             for lease in self.leases:
                 if leaving:
@@ -122,7 +126,7 @@ class LeaseHolder:
                     lease.accept(grant, sent, now)
 
         self._update(apply)
-        if (warm_up := self.warm_up) is None or warm_up.is_over:
+        if (warm_up := self.warm_up) is None or warm_up.is_over or self._is_leaving:
             return
         # The waiters have now been served, and any who need a larger share have said so.
         if self._report_is_stale or any(grant["recovering"] or grant["moving"] for grant in grants):
