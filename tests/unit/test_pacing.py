@@ -200,3 +200,12 @@ def test_turns_shrink_to_one_call_where_a_second_is_always_refused(turns):
 def test_turns_end_once_nothing_is_refused(turns):
     assert not any(play(turns, "xxxx.x" + "." * 500)[-100:])
     assert not turns.holding
+
+
+def test_pace_is_learnt_though_each_success_returns_after_the_next_pause_has_begun():
+    pacer = Pacer()
+    pacer.refused(sent=0.0, asked=2, now=0.01)
+    for second in (2, 4):
+        pacer.refused(sent=second + 0.2, asked=2, now=second + 0.21)
+        pacer.accepted(sent=second, now=second + 0.5)
+    assert 1.5 < pacer.gap <= 2

@@ -94,7 +94,8 @@ class Pacer:
         self._refusals = 0  # in a row
         self._successes = 0  # in this cycle
         self._latency = 0.0
-        self._paused_at = -math.inf
+        # When the first and the last pause began, of those after which nothing has been served.
+        self._pauses: tuple[float, float] | None = None
         self._cycle_began = self._last_sent = self._last_success = self._closed_until = -math.inf
 
     def wait(self, now: float) -> float:
@@ -112,7 +113,7 @@ class Pacer:
         self._refusals += 1
         if asked and not self.gap:
             self._stalled = True  # the caller's own pause does the backing off
-            self._paused_at = now
+            self._pauses = self._pauses[0] if self._pauses else now, now
         elif self.gap or self._backoff.gap or self._refusals >= STALL:
             self._stalled = True
             self._closed_until = max(self._closed_until, now + (asked or 0))
@@ -122,8 +123,11 @@ class Pacer:
         self._latency += (now - sent - self._latency) / (LATENCY_MEMORY if self._latency else 1)
         # While requests were being served, a cap on concurrency may explain the refusals.
         # One that was already on its way when a pause began does not end the stall either.
-        if self._stalled and (self.gap or sent > max(self._last_success, self._paused_at)):
+        first_pause, last_pause = self._pauses or (-math.inf, -math.inf)
+        if self._stalled and (self.gap or sent > max(self._last_success, first_pause)):
             self._end_cycle(sent)
+        if sent > first_pause:  # those that followed it may have been refused before it returned
+            self._pauses = (last_pause, last_pause) if last_pause >= sent else None
         self._refusals, self._last_success = 0, now
         self._successes += 1
         if self.gap:
