@@ -15,7 +15,7 @@ STRAGGLER = 4
 # Quick calls are padded to this part of a call time before latencies are compared as ratios. Less
 # takes a cache hit's short wait for a long queue; more overlooks a server that slows every call.
 PADDING = 0.6
-POOLED_CALLS = 128  # that a pooled cohort remembers; fewer are noisy, more are slow to change
+POOLED_CALLS = 96  # that a pooled cohort remembers; fewer are noisy, more are slow to change
 THROUGHPUT_CALLS = 128  # over which throughput is taken; fewer are noisy, more lag behind a surge
 # Call times over which the usual latency is taken. Fewer get used to a queue as it builds; more
 # take a drift in the size of requests for one.

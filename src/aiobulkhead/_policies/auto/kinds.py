@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ..._types import Outcome
@@ -69,7 +69,7 @@ class Kinds:
         kind.lane.add(call, _demand(kind, whole, in_flight) if own else whole, judge_error=own)
 
     def look(
-        self, whole: Demand, ended: set[str | None], running: list[Sample], queued: bool
+        self, whole: Demand, ended: Iterable[str | None], running: list[Sample], queued: bool
     ) -> None:
         """`queued` is whether any caller is waiting, if only for its kind's limit."""
         by_kind = defaultdict(list, {name: list[Sample]() for name in ended})

@@ -11,10 +11,10 @@ from .timing import Timeline
 SAME = 0.15  # latencies nearer than this are the same; less chases noise, more gets used to a queue
 # The delay aimed at is tolerance x (FLAT + STEEP / (slots + SMALL)). A small limit needs more to
 # keep the dependency busy, and that also evens out a fleet. Less idles; more adds latency.
-FLAT, STEEP, SMALL = 0.35, 7.0, 4
+FLAT, STEEP, SMALL = 0.22, 10.0, 4
 # Standard errors that are added to that, for callers who fail fast and for a backlog, which minds
 # latency less. Fewer starve a dependency whose calls vary; more let a fleet's queue grow.
-NOISE, BACKLOG_NOISE = 0.6, 0.8
+NOISE, BACKLOG_NOISE = 0.5, 0.8
 MOST_NOISE = 0.15  # that they add; less starves a contended server, more queues at a small one
 
 

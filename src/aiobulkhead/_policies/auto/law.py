@@ -143,6 +143,8 @@ class LatencyLaw:
         keep = 0
         if isinstance(self._state, Open):
             keep = COHORT // 2 + in_flight // 2
+        elif isinstance(self._state, Steady) and in_flight <= 1 and self._slots > COHORT // 2:
+            self._timeline.cursor = self._succeeded_at  # going idle, so keep no part of a cohort
         elif isinstance(self._state, Experiment) and not self._state.levels:
             keep = len(self._timeline.calls)  # it has yet to time the calls from before it began
         self._timeline.rest(keep)
@@ -278,8 +280,6 @@ class LatencyLaw:
         if known.good_slots > slots and (recovered or (verdict is Verdict.SLOWER and self._steady)):
             slots, reason = known.good_slots, f"calls take {took}: back to a limit that worked"
         self._settle(slots, reason, demand, eager=True)
-        if self._steady and verdict is Verdict.DOUBTFUL:
-            self._steady.doubt = experiment.calls
 
     def _settle(self, slots: float, reason: str, demand: Demand, eager: bool = False) -> None:
         self._state = self._steady = Steady.begin(slots, reason, demand, eager)

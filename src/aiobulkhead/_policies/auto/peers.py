@@ -11,7 +11,7 @@ SKEW = 0.1  # seconds by which wall clocks may differ; more lengthens every dip
 DIP_CALL_TIMES = 2  # for which a dip's calls are timed; fewer are noisy, more idle the dependency
 # The least time between dips, in dips, by how many in a row have borne the baseline out. Less idles
 # the dependency; more is slow to notice that it has changed.
-PACES = (8, 12, 20)
+PACES = (4, 8, 20)
 # Standard errors of evidence that others are dipping, which takes at least two of their dips. Fewer
 # limit a healthy dependency whose latency wanders; more leave a newcomer with an unfair share.
 CONVINCING = 5

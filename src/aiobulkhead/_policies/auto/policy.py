@@ -67,7 +67,7 @@ class _AutoController:
         self._in_flight, self._most_ended = 0, SAMPLED
         self._ended: list[Sample] = []  # since the last tick
         # Since the last look.
-        self._ended_kinds: set[str | None] = set()
+        self._ended_kinds: tuple[str | None, ...] = ()
         self._peak, self._blocked = 0, False
 
     @property
@@ -108,7 +108,8 @@ class _AutoController:
         whole.tick(demand)
         self._in_flight = load.in_flight
         self._peak, self._blocked = max(self._peak, load.peak), self._blocked or demand.blocked
-        if load.now >= self._look_at:
+        going_idle = load.in_flight <= 1 < load.peak  # unread calls would stay in memory
+        if load.now >= self._look_at or going_idle:
             demand.peak, demand.blocked = self._peak, self._blocked
             demand.kinds_limited = bool(self.kind_limits)
             self._look(load, demand)
@@ -120,7 +121,7 @@ class _AutoController:
 
     def _take_in_ended(self, load: Load, demand: Demand) -> None:
         ended, self._ended = self._ended, []
-        self._ended_kinds.update(call.kind for call in ended)
+        self._ended_kinds = tuple({*self._ended_kinds, *(call.kind for call in ended)})
         if self._kinds and isinstance(load, DetailedLoad):
             self._kinds.note_blocked(load.blocked_by_kind)
             for call in ended:
@@ -132,14 +133,14 @@ class _AutoController:
     def _look(self, load: Load, demand: Demand) -> None:
         whole, running = self._whole, _running(load)
         ended = whole.look(demand, running)
-        if not self._kinds and len(self._ended_kinds | {call.kind for call in running}) > 1:
+        if not self._kinds and len({*self._ended_kinds, *(c.kind for c in running)}) > 1:
             self._kinds = Kinds(self._new_lane)
         laws = [whole.law]
         if self._kinds:
             self._kinds.look(demand, self._ended_kinds, running, load.waiting > 0)
             self._kinds.search(whole.law, demand)
             laws += [kind.lane.law for kind in self._kinds.busy(load.now)]
-            self._ended_kinds.clear()
+            self._ended_kinds = ()
         elif whole.law.suspicion:
             whole.law.search(demand, whole.law.suspicion)
         for law in laws:

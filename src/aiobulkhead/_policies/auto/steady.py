@@ -13,7 +13,7 @@ from .peers import dip_began
 
 # Calls behind each step: one for each slot, within these bounds. Fewer are noisy; more are slow.
 FEWEST_CALLS, MOST_CALLS = 8, 32
-RECENT_CALLS = 64  # that an experiment is compared with; fewer are noisy, more are out of date
+RECENT_CALLS = 48  # that an experiment is compared with; fewer are noisy, more are out of date
 GAIN = 0.4  # the part of the error that one round corrects; more oscillates, less is slow
 DRIFT = 0.75  # how far the limit may fall between dips; further, and a stale baseline starves it
 IN_USE = 1.5  # a limit grows to this many times its peak; more is no limit when the load returns
