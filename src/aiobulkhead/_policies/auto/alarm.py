@@ -69,6 +69,8 @@ def _if_slower(timeline: Timeline, seconds: float, count: int, now: float) -> Se
     """The latest calls, if hardly any was answered within `seconds`. `count` had the time to be."""
     seconds += JITTER
     calls = timeline.since_last(count, now - seconds)
+    if calls and calls[0].began == calls[-1].began:
+        return ()  # they may be just the slowest of one burst
     quick = len([call for call in calls if call.answered and call.latency < seconds])
     return calls if quick <= QUICK_SHARE * max(0, count - FEWEST_LATE) else ()
 

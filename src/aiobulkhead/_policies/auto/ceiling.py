@@ -121,6 +121,7 @@ class Recovery:
     good: float  # the ceiling when the latest spell of errors began
     # When that was. It lasts until a later call succeeds: older ones go on after a quota runs out.
     spell_began: float | None
+    kept: float = 0.0  # older calls that succeeded in it; infinite if even one call was too many
     target: float = 0.0
     down: bool = False
     down_at: float = -math.inf
@@ -129,6 +130,9 @@ class Recovery:
     def failed(self, slots: float, outage: bool, demand: Demand) -> None:
         if self.spell_began is None:
             self.spell_began, self.good, self.target = demand.now, slots, 0.0
+            self.kept = 0.0
+        if slots <= demand.min_limit:
+            self.kept = math.inf
         collapsed = slots < COLLAPSE * self.good or (outage and slots <= demand.min_limit)
         if collapsed and not self.down:
             if demand.waiting and -math.inf < self.down_at < demand.now:
@@ -141,8 +145,10 @@ class Recovery:
         """The slots to give back."""
         self.busy += call.held
         if self.spell_began is not None and call.began >= self.spell_began:
-            self.target = REBOUND * self.good if self.down else 0.0
+            # If some calls were served, it was a burst beyond what the dependency takes.
+            self.target = min(REBOUND * self.good, self.kept or math.inf) if self.down else 0.0
             self.spell_began, self.down = None, False
+        self.kept += 1
         return max(0.0, min(self.target - slots, max(1, self.target / REBOUND_CALLS)))
 
 
