@@ -16,9 +16,9 @@ from .timing import Sample, Timeline
 # A call is late after this many call times of waiting. Fewer takes growth on a batching server for
 # overload; more lets a surge pile up.
 LATE = 1.0
-# Call times after the first calls in which that is measured against them alone, and not against the
+# Call times after a busy start in which that is measured against the first calls alone, and not
 # recent ones too. Fewer let a newcomer get used to its own queue; more blame requests that grow.
-INFANT = 18
+INFANT = 12
 YOUNG_LATE = 0.5  # likewise at the start; more lets a newcomer take a fleet's whole capacity
 # After this many it is stalled, which needs no second sign. Fewer searches when a route has only
 # become longer; more lets calls pile up in a hang or a slowdown.
@@ -50,7 +50,8 @@ def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> str | 
         return None
     lately = usual.latency + (YOUNG_LATE if young else LATE) * usual.call_time
     risen = _if_slower(timeline, lately, count, now)
-    if young and (risen or now < baseline.last_began + INFANT * call_time):
+    infant = known.started_busy and now < baseline.last_began + INFANT * call_time
+    if young and (risen or infant):
         return "latency has been rising since the first calls"
     stalled = baseline.latency + STALLED * call_time
     if _if_slower(timeline, stalled, max(FEWEST_STALLED, in_flight // 8), now):

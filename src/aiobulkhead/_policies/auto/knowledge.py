@@ -24,6 +24,7 @@ class Knowledge:
     timeline: Timeline
     baseline: Cohort  # calls that met no queue
     usual: Usual
+    started_busy: bool = False  # the first cohort began within one call time
     good_slots: float = 0.0  # a limit that worked before the present trouble
     unloaded_slots: float = math.inf  # one at which calls were last seen to meet no queue
 

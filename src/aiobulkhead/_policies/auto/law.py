@@ -191,7 +191,8 @@ class LatencyLaw:
             return None
         first.call_time = max(first.call_time, timeline.call_time)
         self._state = Open.after_warm_up(self._headroom, first, demand)
-        return Knowledge(self._tolerance, timeline, first, Usual(first))
+        busy = first.last_began - first.first_began < first.call_time
+        return Knowledge(self._tolerance, timeline, first, Usual(first), busy)
 
     def _step(self, known: Knowledge, demand: Demand) -> str | None:
         """Let the state judge its calls, and move on if it says so. Returns why, if it opened."""
@@ -247,7 +248,9 @@ class LatencyLaw:
             delay = calls.delay_over(known.baseline)
             if delay.value < POOLED + delay.error / 2:
                 known.baseline = known.baseline.pooled_with(calls)
-        elif verdict is Verdict.SLOWER and not experiment.trusts_baseline:
+        elif verdict is Verdict.SLOWER and not (
+            experiment.trusts_baseline or experiment.latency_fell
+        ):
             verdict = Verdict.DOUBTFUL  # a newcomer cannot tell a fleet's queue from slow calls
         elif verdict is not Verdict.DOUBTFUL:
             known.baseline = experiment.level_calls
