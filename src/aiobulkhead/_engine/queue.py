@@ -25,7 +25,7 @@ _ANY_KIND = object()
 _turns = count()
 
 
-class Tally(Protocol):
+class SlotCounts(Protocol):
     def held(self, holder: Hashable, in_flight: int) -> int: ...
 
 
@@ -34,13 +34,13 @@ class Holdings(Protocol):
     def in_flight(self) -> int: ...
 
     @property
-    def kinds(self) -> Tally: ...
+    def kinds(self) -> SlotCounts: ...
 
     @property
-    def tenants(self) -> Tally: ...
+    def tenants(self) -> SlotCounts: ...
 
 
-class Lane:
+class WaitLane:
     __slots__ = ("key", "line", "tickets", "turn")
 
     def __init__(self, key: Hashable, line: Line) -> None:
@@ -55,7 +55,7 @@ class Line:
     def __init__(self, key: tuple[object, object], level: _Level) -> None:
         self.key, self.level, self.size = key, level, 0
         # By tenant and then by kind, those served longest ago first.
-        self.lanes: OrderedDict[Hashable, OrderedDict[Hashable, Lane]] = OrderedDict()
+        self.lanes: OrderedDict[Hashable, OrderedDict[Hashable, WaitLane]] = OrderedDict()
         # The waiter that keeps its turn while a quota refills, or small costs would starve it.
         self.front: Ticket | None = None
 
@@ -85,9 +85,9 @@ class WaitQueue:
 
     def __init__(self) -> None:
         self.size = 0
-        self._lanes: dict[Hashable, Lane] = {}
+        self._lanes: dict[Hashable, WaitLane] = {}
         self._levels: dict[int, _Level] = {}  # by priority, highest first
-        self._longest: Lane | None = None
+        self._longest: WaitLane | None = None
         # After a wait for a quota, lanes take turns: slots were not what was short.
         self._by_turn = False
 
@@ -101,7 +101,7 @@ class WaitQueue:
 
     def push(self, ticket: Ticket) -> None:
         if (lane := self._lanes.get(key := _lane_key(ticket))) is None:
-            lane = self._lanes[key] = Lane(key, self._line_for(ticket, _ANY_KIND))
+            lane = self._lanes[key] = WaitLane(key, self._line_for(ticket, _ANY_KIND))
             _attach(lane, ticket)
         line = lane.line
         if line.level.parked:
@@ -234,16 +234,16 @@ def _lane_key(ticket: Ticket) -> Hashable:
     return ticket.priority, ticket.tenant, ticket.kind, ticket.constraint
 
 
-def _lane_of(ticket: Ticket) -> Lane:
+def _lane_of(ticket: Ticket) -> WaitLane:
     assert ticket.lane is not None
     return ticket.lane
 
 
-def _attach(lane: Lane, member: Ticket) -> None:
+def _attach(lane: WaitLane, member: Ticket) -> None:
     lane.line.lanes.setdefault(member.tenant, OrderedDict())[member.kind] = lane
 
 
-def _detach(lane: Lane, member: Ticket) -> None:
+def _detach(lane: WaitLane, member: Ticket) -> None:
     line = lane.line
     del line.lanes[member.tenant][member.kind]
     if not line.lanes[member.tenant]:
@@ -252,11 +252,11 @@ def _detach(lane: Lane, member: Ticket) -> None:
         del line.level.lines[line.key], line.level.ready[line]
 
 
-def _newest(lane: Lane) -> Ticket | None:
+def _newest(lane: WaitLane) -> Ticket | None:
     return next((ticket for ticket in reversed(lane.tickets) if not ticket.patient), None)
 
 
-def _fewest(choices: OrderedDict[Hashable, T], holders: Tally, in_flight: int) -> T:
+def _fewest(choices: OrderedDict[Hashable, T], holders: SlotCounts, in_flight: int) -> T:
     """The first choice among those that hold the fewest. It looks at `in_flight` + 1 at most."""
     if len(choices) == 1:
         return next(iter(choices.values()))

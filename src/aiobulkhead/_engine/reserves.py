@@ -41,7 +41,7 @@ def _most(size: int) -> float:
     return min(size * MOST_RESERVED, math.sqrt(size))
 
 
-class Headroom(Constraint):
+class PriorityHeadroom(Constraint):
     """Each priority leaves slots free for those above it that are in use."""
 
     reason = Reason.RESERVED

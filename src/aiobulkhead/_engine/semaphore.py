@@ -8,7 +8,7 @@ from .constraint import Constraint
 from .holders import Holders
 from .obstacles import KIND_FULL, NO_SLOT, TOTAL_FULL, Obstacle
 from .queue import WaitQueue
-from .reserves import FairShare, Headroom, cannot_wait
+from .reserves import FairShare, PriorityHeadroom, cannot_wait
 from .ticket import ENDED, FREE, NORMAL, State, Ticket
 
 HOLD_MEMORY = 50  # calls over which the mean hold time is taken
@@ -31,7 +31,7 @@ class Semaphore:
         self.constraints: tuple[Constraint, ...] = ()
         self.units: Mapping[str, float] = FREE  # as for a constraint
         self._caps: tuple[Constraint, ...] = ()
-        self._headroom: Headroom | None = None
+        self._headroom: PriorityHeadroom | None = None
         self._fair_share: FairShare | None = None
 
     def obstacle(self, ticket: Ticket, now: float, past_limit: bool = False) -> Obstacle | None:
@@ -204,7 +204,7 @@ class Semaphore:
 
     def _keep_headroom(self, ticket: Ticket) -> None:
         if ticket.priority < NORMAL or (ticket.priority > NORMAL and cannot_wait(ticket, self)):
-            self._headroom = Headroom(proxy(self))
+            self._headroom = PriorityHeadroom(proxy(self))
             self.add(self._headroom)
 
     def _set_constraints(self, constraints: tuple[Constraint, ...]) -> None:

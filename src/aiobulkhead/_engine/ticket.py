@@ -11,7 +11,7 @@ from .._types import BulkheadFull, Outcome, Priority
 
 if TYPE_CHECKING:
     from .constraint import Constraint
-    from .queue import Lane
+    from .queue import WaitLane
     from .total import Total
 
 
@@ -98,7 +98,7 @@ class Ticket:
         self.lender: Ticket | None = None  # a running call whose slot it may use
         # While it waits.
         self.patient = False  # exempt from max_waiting, and never displaced
-        self.lane: Lane | None = None
+        self.lane: WaitLane | None = None
         self.waiter: Waiter | None = None
         self.refusal: BulkheadFull | None = None
         # While it runs.

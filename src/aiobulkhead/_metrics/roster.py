@@ -18,7 +18,7 @@ OTHER = "(other)"  # the label shared by the names beyond the bound
 LONGEST_LABEL = 256  # characters; any host and port fits in about this
 
 
-class Series(Protocol):
+class BackEndSeries(Protocol):
     """What a back end keeps for one label."""
 
     def observer(self) -> Observer:
@@ -27,7 +27,7 @@ class Series(Protocol):
     def dependency_refused(self, dependency: str) -> None: ...
 
 
-SeriesT = TypeVar("SeriesT", bound=Series)
+SeriesT = TypeVar("SeriesT", bound=BackEndSeries)
 
 
 class Labels:

@@ -6,7 +6,7 @@ import time
 from types import TracebackType
 from typing import Self
 
-from .._engine.balancing.health import Verdict
+from .._engine.balancing.health import ErrorMeaning
 from .._engine.balancing.options import BalancedTicket
 from .._engine.constraint import Constraint
 from .._engine.ticket import FREE, RUNNING, Ticket
@@ -185,5 +185,5 @@ class BalancedCall:
         index = 0 if ticket.chosen is None else ticket.options.index(ticket.chosen)
         return index, Call(*self._calls[index], ticket)
 
-    def judge_answer(self, verdict: Verdict) -> None:
+    def judge_answer(self, verdict: ErrorMeaning) -> None:
         self._ticket.judge_answer(verdict)

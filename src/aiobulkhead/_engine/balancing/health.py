@@ -42,7 +42,7 @@ STALE_SECONDS = 3.0
 BAD_ACCOUNT = "rejects its key or its account"
 
 
-class Verdict(Enum):
+class ErrorMeaning(Enum):
     """What a client error says of its endpoint, which its outcome does not show."""
 
     DECLINED = auto()  # perhaps the call's own fault, and no sign of speed
@@ -160,7 +160,7 @@ class TrackRecord(Constraint):
         if outcome is None or (outcome is Outcome.IGNORE and latency <= 2 * self._late_after):
             return
         self._last_active = now
-        answered = outcome is Outcome.SUCCESS and verdict is not Verdict.UNUSABLE
+        answered = outcome is Outcome.SUCCESS and verdict is not ErrorMeaning.UNUSABLE
         self.averages.add(latency if answered and verdict is None else None, ticket.began, now)
         if answered:
             if not was_counted:
@@ -193,7 +193,7 @@ class TrackRecord(Constraint):
             self._window = self.load + 2 if ticket.began >= self._probing_since else math.inf
             self._log.up(now - self._down_since)
 
-    def _failed(self, ticket: Ticket, verdict: Verdict | None, now: float) -> None:
+    def _failed(self, ticket: Ticket, verdict: ErrorMeaning | None, now: float) -> None:
         self._failures += 1
         if ticket.unreachable:
             self._go_down("cannot be reached", now)
@@ -212,5 +212,5 @@ class TrackRecord(Constraint):
             self._log.down(self._cause, now)
 
 
-def _verdict(ticket: Ticket) -> Verdict | None:
+def _verdict(ticket: Ticket) -> ErrorMeaning | None:
     return ticket.verdict if isinstance(ticket, BalancedTicket) else None

@@ -13,7 +13,7 @@ from ..ticket import Ticket
 from ..total import Total
 
 if TYPE_CHECKING:
-    from .health import TrackRecord, Verdict
+    from .health import ErrorMeaning, TrackRecord
 
 
 class Option:
@@ -55,7 +55,7 @@ class BalancedTicket(Ticket):
         self.options: list[Option] = []
         self.exempt = exempt  # it goes at once, whatever the limits
         self.chosen: Option | None = None
-        self.verdict: Verdict | None = None  # where its outcome would mislead
+        self.verdict: ErrorMeaning | None = None  # where its outcome would mislead
 
     def send_to(self, option: Option, borrows: bool) -> None:
         trial = option.trial
@@ -67,7 +67,7 @@ class BalancedTicket(Ticket):
         self.chosen = None
         self.needs(AnyOf.of(self.options), None, None)
 
-    def judge_answer(self, verdict: Verdict) -> None:
+    def judge_answer(self, verdict: ErrorMeaning) -> None:
         self.verdict = verdict
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from ..._bulkhead import runtime_of
-from ..._engine.balancing.health import Verdict
+from ..._engine.balancing.health import ErrorMeaning
 from ..._outcomes.waits import retry_after
 from ..._runtime.call import BalancedCall
 from ..._types import BulkheadFull, Outcome
@@ -72,7 +72,9 @@ class EndpointCall(HttpCall):
         self._forwarded = None
         if 400 <= status < 500 and self._balanced is not None:
             is_our_key = self._forwarder.has_own_credentials and status in KEY_REJECTED
-            self._balanced.judge_answer(Verdict.UNUSABLE if is_our_key else Verdict.DECLINED)
+            self._balanced.judge_answer(
+                ErrorMeaning.UNUSABLE if is_our_key else ErrorMeaning.DECLINED
+            )
         super().answered(response, status, headers, decode)
 
     def _review(
