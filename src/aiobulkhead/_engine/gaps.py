@@ -8,13 +8,15 @@ from .._types import Outcome, Reason
 from .constraint import Constraint, Slots
 from .ticket import Ticket
 
-# Calls after the policy last wanted fewer, for which errors open gaps. The policy raises its limit
+# Calls after fewer were last wanted, for which errors open gaps. The policy raises its limit
 # as soon as a few calls succeed, so fewer would forget the gaps that made them succeed. More is
 # slow to stop once the policy has found that load is not the cause of the errors.
 GRACE = 300
 # Overloads in a row, of calls that ran alone, that open a gap whatever the policy says. A policy
 # learns by lowering its limit, which tells it nothing then. Fewer opens gaps for stray errors.
 OVERLOADS = 3
+# So many begin a grace too. Fewer lets stray errors do that; more forgets gaps that work.
+SURE_OVERLOADS = 5
 
 
 class Gaps(Constraint):
@@ -42,8 +44,9 @@ class Gaps(Constraint):
     def record(self, ticket: Ticket, latency: float, held: float, outcome: Outcome) -> None:
         sent, now, alone = ticket.began, ticket.began + held, ticket.concurrency == 1
         self._overloads = self._overloads + 1 if alone and outcome is Outcome.OVERLOAD else 0
-        self._grace = max(0, self._grace - 1)
         wanted = self._wanted or self._overloads >= OVERLOADS
+        renews = self._overloads >= SURE_OVERLOADS or (wanted and self._grace)
+        self._grace = GRACE if renews else max(0, self._grace - 1)
         if outcome is Outcome.SUCCESS:
             self._turns.succeeded(sent, now)
             if alone:
