@@ -208,6 +208,7 @@ if sys.argv[2] == "after":
 bulkhead = Bulkhead("x", shared=SharedLimit.from_url(sys.argv[1], "x", total=4), max_wait=30)
 with bulkhead:
     pass
+gevent.idle()  # any thread that is half started at a fork ends with a traceback under gevent
 if child := os.fork():
     sys.exit(os.waitpid(child, 0)[1])
 with bulkhead:
