@@ -88,6 +88,17 @@ def test_other_requests_go_as_they_are_through_their_hosts_bulkhead(library, url
     assert "east" not in admitted
 
 
+@pytest.mark.parametrize("query", ["file=a/../b", "file=a%2F..%2Fb", "file=a/.."])
+def test_dots_in_a_query_do_not_take_a_request_out_of_its_prefix(library, query):
+    assert Site(library, [EAST]).get(f"{PREFIX}/x?{query}").url == f"{EAST.url}/x?{query}"
+
+
+def test_key_is_not_sent_above_its_endpoints_path_from_a_prefix_that_has_none(library):
+    site = Site(library, {"https://llm.test": [EAST], "http://orders": ["http://one.test"]})
+    assert SECRET not in text_of(site.get("https://llm.test/%2e%2e/other"))
+    assert site.get("http://orders/a%2F..%2Fb").url == "http://one.test/a%2F..%2Fb"
+
+
 def test_longest_of_nested_prefixes_wins(library):
     lists = {"http://a.test": ["http://root.test:81"], "http://a.test/x/y": ["http://[::1]:82"]}
     site = Site(library, lists | {"http://a.test/x": ["http://bücher.test/ü"]})

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from ..hosts import host_key
 
 _UNSAFE = re.compile(r"[\x00-\x20\x7f#]")
-_ENCODED_PARENT = re.compile(r"(?:/|%2f)(?:\.|%2e){2}(?:/|%2f|\?|\Z)", re.IGNORECASE)
+_ENCODED_PARENT = re.compile(r"(?:/|%2f)(?:\.|%2e){2}(?:/|%2f|\Z)", re.IGNORECASE)
 
 
 def origin_of(what: str, url: object) -> str:
@@ -49,9 +49,11 @@ class Address:
     def origin(self) -> str:
         return f"{self.scheme}://{self.host}"
 
-    def rest_of(self, target: str) -> str | None:
+    def rest_of(self, target: str, moves_under_a_path: bool = False) -> str | None:
         """What follows this path in a path and query, if that is under it by whole segments."""
         rest = target[len(self.path) :]
         is_under = target.startswith(self.path) and rest[:1] in ("", "/", "?")
-        # A server that decodes "%2e%2e" would find a path outside this one.
-        return rest if is_under and not (self.path and _ENCODED_PARENT.search(rest)) else None
+        # A server that decodes "%2e%2e" would find a path outside this one, or the one it moves to.
+        if (self.path or moves_under_a_path) and _ENCODED_PARENT.search(rest.partition("?")[0]):
+            return None
+        return rest if is_under else None

@@ -31,6 +31,7 @@ class Service(NamedTuple):
     prefix: Address
     destinations: list[Destination]
     runtime: BalancedRuntime
+    has_paths: bool  # whether the URL of any of them has one
 
 
 class Directory:
@@ -55,13 +56,14 @@ class Directory:
         for prefix in sorted(forwarders, key=lambda each: -len(each.path)):
             named = forwarders[prefix]
             destinations = [Destination(bulkheads[name], each) for name, each in named.items()]
-            service = Service(prefix, destinations, runtimes[next(iter(named))])
+            has_paths = any(each.has_path for each in named.values())
+            service = Service(prefix, destinations, runtimes[next(iter(named))], has_paths)
             self._services.setdefault((prefix.scheme, prefix.host), []).append(service)
 
     def find(self, scheme: str, host: str, target: str) -> tuple[Service, str] | None:
         """The service that a request is under, and what follows its prefix."""
         for service in self._services.get((scheme, host), ()):
-            if (rest := service.prefix.rest_of(target)) is not None:
+            if (rest := service.prefix.rest_of(target, service.has_paths)) is not None:
                 return service, rest
         return None
 

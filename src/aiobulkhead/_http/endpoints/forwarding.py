@@ -25,6 +25,7 @@ class Forwarder:
         self._address = Address.of(url)
         self._origin = library.URL(self._address.origin)
         self.has_own_credentials = endpoint.headers is not None
+        self.has_path = bool(self._address.path)
 
         self._headers = {"host": self._address.host}
         if url.userinfo:
