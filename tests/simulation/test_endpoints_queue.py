@@ -14,8 +14,10 @@ from aiobulkhead import (
     BulkheadFull,
     BulkheadGroup,
     BulkheadTransport,
+    Decision,
     Endpoint,
     Fixed,
+    Outcome,
     Priority,
     Quota,
     Reason,
@@ -23,6 +25,7 @@ from aiobulkhead import (
 from tests.support.core_helpers import end
 from tests.support.http_helpers import Outcomes
 from tests.support.quota_servers import Provider, TokenBucket, openai
+from tests.support.replicas import misbehave
 from tests.support.virtual_time import on_virtual_time, run
 
 ALL = "http://all.test"
@@ -365,6 +368,97 @@ async def test_calls_that_hang_for_ever_do_not_keep_a_recovered_endpoint_out_of_
         await asyncio.sleep(0.1)
     assert Counter(name for _, name, _ in site.sent[-100:])["a"] > 25
     await end(*tasks)
+
+
+async def hanging(request):
+    return await misbehave("hangs", request)
+
+
+@on_virtual_time
+async def test_caller_whose_timeout_is_longer_than_the_gap_does_not_send_only_probes():
+    site = Site()
+    site.answers["a"] = hanging
+    for _ in range(300):
+        with suppress(httpx.ReadTimeout):
+            await site.client.get(ALL, params={"seconds": 0.1}, timeout=30)
+    assert site.counts()["a"] <= 9  # three to take it down, and then one in 49
+
+
+@on_virtual_time
+async def test_gap_between_probes_is_as_long_as_a_failure_takes():
+    site = Site(limit=10)
+    site.answers["a"] = hanging
+    tasks = [await site.start("http://only-a.test") for _ in range(4)]
+    await asyncio.gather(*tasks, return_exceptions=True)  # at the default timeout of 5 s
+    while site.counts()["a"] == 4:
+        with suppress(httpx.ReadTimeout):
+            await site.client.get(ALL, params={"seconds": 0.1})
+    assert site.sent[-1][2] == pytest.approx(5 + 5, abs=0.2)
+
+
+@on_virtual_time
+async def test_light_traffic_is_not_spent_on_probes_and_still_finds_the_endpoint_back():
+    site = Site()
+    site.answers["a"] = answering(500)
+    for step in range(400):
+        if step == 300:
+            assert site.counts()["a"] <= 13
+            del site.answers["a"]
+        await site.client.get(ALL)
+        await asyncio.sleep(20)
+    assert Counter(name for _, name, _ in site.sent[-50:])["a"] > 15
+
+
+@on_virtual_time
+async def test_endpoint_that_hangs_from_the_start_does_not_take_every_caller():
+    site = Site(limit=100)
+    site.group["b"].quotas = [Quota(2, per=1, burst=20)]
+    site.answers["a"] = lambda request: asyncio.Event().wait()
+
+    async def worker():
+        while True:
+            await site.client.get(ALL)
+
+    workers = [asyncio.create_task(worker()) for _ in range(40)]
+    await asyncio.sleep(60)
+    assert site.group["a"].in_flight <= 30  # half of the first wave, a few more, and the probes
+    assert site.counts()["b"] > 130
+    await end(*workers)
+
+
+@pytest.mark.parametrize(("resized", "restored"), [(None, 20), (3, 3)])
+@on_virtual_time
+async def test_limit_that_an_outage_has_cut_is_restored_unless_an_operator_set_it(
+    resized, restored
+):
+    class CutsForGood(Outcomes):
+        failed = False
+
+        def start(self):
+            return CutsForGood()
+
+        def record(self, began, latency, held, outcome):
+            self.failed |= outcome is not Outcome.SUCCESS
+
+        def tick(self, load):
+            failed, self.failed = self.failed, False
+            return Decision(1, "a call failed") if failed else None
+
+    async def traffic(count):
+        for _ in range(count):
+            await site.client.get(ALL, params={"seconds": 0.1})
+
+    site = Site(limit=20, policy=CutsForGood())
+    await traffic(20)
+    site.answers["a"] = answering(500)
+    await traffic(100)
+    if resized:
+        site.group["a"].resize(resized)
+    await traffic(200)
+    assert site.group["a"].limit == 1
+    del site.answers["a"]
+    await traffic(200)
+    assert site.group["a"].limit == restored
 
 
 @on_virtual_time

@@ -21,7 +21,9 @@ from tests.support.replicas import (
 from tests.support.virtual_time import on_virtual_time
 
 
-@pytest.mark.parametrize(("fault", "burst"), [("refuses connections", 1), ("answers 500", 60)])
+@pytest.mark.parametrize(
+    ("fault", "burst"), [("hangs", 1), ("refuses connections", 1), ("answers 500", 60)]
+)
 @on_virtual_time
 async def test_job_loses_nothing_and_little_time_while_its_largest_key_is_down(fault, burst):
     result = await job(balanced, fault, burst=burst)

@@ -1,6 +1,7 @@
 """Simulated replicas and keys behind one URL, and the traffic to send them, on virtual time."""
 
 import asyncio
+import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -225,6 +226,7 @@ async def job(
 ):
     """Keys of so many requests a minute, with `burst` seconds' worth saved up. The first fails."""
     dice.seed(seed)
+    random.seed(seed)  # for the pauses between retries
     keys = [
         Key(
             TokenBucket(size := max(2, round(limit * burst / 60)), 60 * size / limit),

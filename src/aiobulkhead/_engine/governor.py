@@ -34,12 +34,14 @@ class Governor:
     """
 
     __slots__ = (
+        "__weakref__",
         "_alone_since",
         "_detailed",
         "_gap_controller",
         "_gaps",
         "_health",
         "_max_step",
+        "_remembered",
         "_ticked_at",
         "_unpinned",
         "blocked",
@@ -85,7 +87,7 @@ class Governor:
         self._gap_controller = controller if isinstance(controller, GapController) else None
         self._gaps: Gaps | None = None
         self._health = Health(self.window)
-        self.slots.size = self._unpinned = initial_limit
+        self.slots.size = self._unpinned = self._remembered = initial_limit
         self.pinned: int | None = None
         self.due = self._ticked_at = -math.inf
         self._alone_since = 0  # the window's count of calls, since when they have run one at a time
@@ -146,10 +148,21 @@ class Governor:
         except Exception:
             self.log.policy_failed(now)
 
+    # Undoing the cuts that an outage caused, for whoever can tell that there was one.
+
+    def remember_limit(self) -> None:
+        self._remembered = self._unpinned
+
+    def restore_limit(self, reason: str) -> None:
+        """Go back up to the limit that was remembered, or that an operator has set since."""
+        if (limit := self._bounded(self._remembered)) > self._unpinned:
+            self._unpinned = limit
+            self._override(reason)
+
     # The operator's controls.
 
     def resize(self, limit: int) -> None:
-        self._unpinned = self._bounded(limit)
+        self._unpinned = self._remembered = self._bounded(limit)
         self._override("set by resize()")
 
     def pin(self, limit: int | None) -> None:

@@ -47,6 +47,10 @@ class Backoff:
             self.gap = min(self.longest, max(self.first, at_least, self.gap * self.growth))
             self._counted_from = self._grown_at = now
 
+    def widen(self, seconds: float) -> None:
+        """Make the gap at least that long, within its bound."""
+        self.gap = min(self.longest, max(self.gap, seconds))
+
     def succeeded(self) -> None:
         """Halve the gap, and let two calls skip it. While calls succeed, nobody waits for long."""
         self.gap /= 2

@@ -73,6 +73,6 @@ def _track_record(limiter: Limiter) -> TrackRecord:
     for constraint in limiter.constraints:
         if isinstance(constraint, TrackRecord):
             return constraint
-    record = TrackRecord(limiter.slots, OutageJournal(limiter.name, lock.outbox))
+    record = TrackRecord(limiter.governor, OutageJournal(limiter.name, lock.outbox))
     limiter.add_constraint(record)
     return record

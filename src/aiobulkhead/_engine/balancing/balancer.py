@@ -108,6 +108,8 @@ class Balancer(Queueing):
     ) -> None:
         chosen = best.option
         for each in prospects:
+            if each.is_avoided:
+                each.option.record.passed_over()
             # Only its limit kept this call from it, which its policy must hear, or it never grows.
             if each.wants_slots and is_better(each.option.record, chosen.record):
                 _note_blocked(each, now)

@@ -46,8 +46,9 @@ def survey(
 ) -> list[Prospect]:
     """`kept` has the bulkheads that an earlier waiter is waiting for, each with its obstacle."""
     slowest = max(option.record.averages.slowest for option in options)
+    any_is_proven = any(option.record.averages.knows_latency for option in options)
     for option in options:
-        option.record.review(slowest, now)
+        option.record.review(slowest, any_is_proven, now)
     # If all are down, none is avoided. Calls then fail as they would with one endpoint, and do not
     # queue for probes. Envoy calls this panic mode.
     any_is_up = any(option.is_up for option in options)
@@ -107,5 +108,5 @@ def _obstacle(option: Option, is_avoided: bool, now: float) -> Obstacle | None:
     elif is_avoided and (wait := record.urgent_probe_wait(now)):
         return Obstacle(Reason.PAUSED, wait, record)
     # When all are down, their calls are not probes, and only the limit holds them back.
-    past_limit = record.may_pass_limit(option.governor) and (is_avoided or not record.is_down)
+    past_limit = record.may_pass_limit() and (is_avoided or not record.is_down)
     return option.slots.obstacle(option.trial, now, past_limit)

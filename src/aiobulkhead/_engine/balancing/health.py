@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import takewhile
 from typing import Protocol
+from weakref import proxy
 
 from ..._policies.pacing import Backoff
 from ..._types import Outcome
 from ..constraint import Constraint
 from ..governor import Governor
-from ..semaphore import Semaphore
 from ..ticket import Ticket
 from .averages import Averages
 from .options import BalancedTicket
@@ -23,7 +23,11 @@ from .options import BalancedTicket
 FAILURES_IN_A_ROW = 3
 # Seconds between probes, at first and at most. Each risks a request that could have gone elsewhere.
 FIRST_PROBE_GAP, LONGEST_PROBE_GAP = 1.0, 16.0
-# A request that no other endpoint can take has less to lose, and waits out this part of the gap.
+# A probe also waits until this many requests for each second of its gap have gone elsewhere. With
+# fewer, much of light traffic is lost in probes; with more, it is slow to return.
+REQUESTS_PER_GAP_SECOND = 3
+# A request that no other endpoint can take has less to lose, and waits out this part of the gap,
+# and as much again for each call that hangs there, since those hold their callers until a timeout.
 URGENT_PART = 1 / 8
 
 # A call is late once it has taken longer than the slowest recent one, and than these seconds.
@@ -34,6 +38,7 @@ HUNG_FACTOR = 4
 # A call that has been answered, and has run well for these seconds since, counts as a success of a
 # probe or a slow start. A stream may take minutes to end, but often fails just after it begins.
 SETTLE_SECONDS = 1.0
+FIRST_WINDOW = 2  # calls at once with which a slow start begins; more flood a cold server
 
 # Seconds without a call after which its averages are out of date, and it gets one. Shorter sends
 # more to a slow endpoint; longer is late to see that it has recovered.
@@ -58,15 +63,17 @@ class OutageLog(Protocol):
 class TrackRecord(Constraint):
     """As a constraint it holds nothing back, and only hears how each call ends."""
 
-    def __init__(self, slots: Semaphore, log: OutageLog) -> None:
-        self._running, self._log = slots.running, log
-        self._highest_limit = slots.size
+    def __init__(self, governor: Governor, log: OutageLog) -> None:
+        self._governor, self._running, self._log = proxy(governor), governor.slots.running, log
+        self._highest_limit = governor.slots.size
         self.averages = Averages()
         self.is_down = False
         self._backoff = Backoff(FIRST_PROBE_GAP, LONGEST_PROBE_GAP)
         self._cause, self._down_since = "", 0.0
         self._probing_since = math.inf
+        self._passed_over = 0  # calls that have gone elsewhere since it last had one
         self._window = math.inf  # the most calls in flight, during a slow start
+        self._is_unproven = False  # it has never had a success, and another has had several
         self._failures = 0  # in a row
         self._late_after = math.inf  # seconds
         self._last_active = self._last_success = -math.inf
@@ -81,17 +88,18 @@ class TrackRecord(Constraint):
     @property
     def is_warming_up(self) -> bool:
         """Whether its slow start allows no more calls."""
-        return self.load >= self._window
+        return self.load >= (FIRST_WINDOW if self._is_unproven else self._window)
 
     @property
     def probe_gap(self) -> float:
         return self._backoff.gap
 
-    def may_pass_limit(self, governor: Governor) -> bool:
+    def may_pass_limit(self) -> bool:
         """Whether hung calls alone fill a limit that the policy has cut because of them.
 
         They would keep out every probe until they timed out, which may take minutes.
         """
+        governor = self._governor
         limit = governor.slots.size
         self._highest_limit = min(max(self._highest_limit, limit), governor.max_limit)
         if governor.pinned is not None or len(self._running) >= self._highest_limit:
@@ -100,18 +108,23 @@ class TrackRecord(Constraint):
 
     def urgent_probe_wait(self, now: float) -> float:
         """Seconds until it may have a request that no other endpoint can take."""
+        allowed = max(LATE_SECONDS, self._late_after)
+        hung = sum(call.latency is None and now - call.began > allowed for call in self._running)
         # A bad key or an empty account is slow to be mended, and its errors are seldom retried.
-        part = 1 if self._cause == BAD_ACCOUNT else URGENT_PART
+        part = 1 if self._cause == BAD_ACCOUNT else min(1, URGENT_PART * (1 + hung))
         return max(0.0, self._backoff.wait(now) - self._backoff.gap * (1 - part))
 
     def needs_a_call(self, now: float) -> bool:
         """Whether it should have the next call, to see whether it has got better."""
         if self.is_down:
-            return not self._backoff.wait(now)
+            is_affordable = self._passed_over >= REQUESTS_PER_GAP_SECOND * self._backoff.gap
+            return is_affordable and not self._backoff.wait(now)
         return now - self._last_active > STALE_SECONDS + (self._late_after if self.load else 0)
 
-    def review(self, others_slowest: float, now: float) -> None:
+    def review(self, others_slowest: float, any_is_proven: bool, now: float) -> None:
         """Learn from the calls that are still in flight."""
+        # One that hangs from the start shows no quota or limit, and would take every caller.
+        self._is_unproven = any_is_proven and self._last_success == -math.inf
         if self.is_down or self.is_warming_up:
             self._count_settled(now)
         self._look_for_hang(others_slowest, now)
@@ -139,8 +152,11 @@ class TrackRecord(Constraint):
         if len(delays) >= 2 and sum(delays) > HUNG_FACTOR * allowed:
             self._go_down("does not answer", now)
 
+    def passed_over(self) -> None:
+        self._passed_over += 1
+
     def sent(self, now: float, is_probe: bool) -> None:
-        self._last_active = now
+        self._last_active, self._passed_over = now, 0
         if is_probe:
             if self._probing_since < now:  # an earlier probe has not brought it back
                 self._report_outage(now)
@@ -166,6 +182,7 @@ class TrackRecord(Constraint):
             if not was_counted:
                 self._succeeded(ticket, now)
         elif self.is_down:
+            self._backoff.widen(latency)  # a probe is likely to hold its caller for as long
             self._report_outage(now)
         elif ticket.began >= self._newest_success:  # or else there is later and better news
             self._failed(ticket, verdict, now)
@@ -181,17 +198,26 @@ class TrackRecord(Constraint):
         return call.latency is None and call.began > self._newest_success
 
     def _succeeded(self, ticket: Ticket, now: float) -> None:
-        self._failures, self._last_success = 0, now
+        self._failures, self._last_success, self._is_unproven = 0, now, False
         self._newest_success = max(self._newest_success, ticket.began)
         self._backoff.succeeded()
         self._window += 1  # which doubles it with each round of calls, as in TCP
         if self.is_down:
-            self.is_down = False
-            self._written_off = {
-                c for c in self._counted() if c.latency is None and c.began < ticket.began
-            }
-            self._window = self.load + 2 if ticket.began >= self._probing_since else math.inf
-            self._log.up(now - self._down_since)
+            self._come_up(ticket, now)
+        elif not self._backoff.gap:
+            self._governor.remember_limit()
+
+    def _come_up(self, ticket: Ticket, now: float) -> None:
+        self.is_down = False
+        self._written_off = {
+            c for c in self._counted() if c.latency is None and c.began < ticket.began
+        }
+        self._window = self.load + FIRST_WINDOW if ticket.began >= self._probing_since else math.inf
+        self._log.up(now - self._down_since)
+        # It has failed even a lone probe, so load was not the cause, and the policy's cuts would
+        # only keep it from its share. The slow start protects it in their place.
+        if ticket.began - self._probing_since >= FIRST_PROBE_GAP:
+            self._governor.restore_limit("the endpoint is back: restoring its limit")
 
     def _failed(self, ticket: Ticket, verdict: ErrorMeaning | None, now: float) -> None:
         self._failures += 1

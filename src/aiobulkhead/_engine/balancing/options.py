@@ -19,11 +19,10 @@ if TYPE_CHECKING:
 class Option:
     """One bulkhead that could take a call, and what the call would need there."""
 
-    __slots__ = ("admission", "governor", "lender", "record", "slots", "trial")
+    __slots__ = ("admission", "lender", "record", "slots", "trial")
 
     def __init__(self, limiter: Limiter, record: TrackRecord, call: Ticket) -> None:
         self.admission, self.slots, self.record = limiter.admission, limiter.slots, record
-        self.governor = limiter.governor
         # Stands in for the call when the bulkhead is asked what is in the way. It never runs.
         self.trial = Ticket(call.max_wait, call.priority, call.kind, call.tenant)
         self.lender: Ticket | None = None  # an open call of the same caller's, at this bulkhead
