@@ -5,6 +5,11 @@ from typing import ClassVar
 
 from ._journal import logger
 
+# Ends each message about a cost that nothing would count.
+NO_QUOTA_HAS_A_UNIT = (
+    'no quota has a unit; add one such as quotas=[Quota(200_000, per=60, unit="tokens")]'
+)
+
 
 class Warnings:
     """A group's members share one, or a mistake would be logged for each of 10,000 hosts."""

@@ -12,7 +12,7 @@ from .._types import BulkheadFull, Outcome
 from .lending import Lenders
 from .pause import pause
 from .rate_limits import Claim
-from .reply import Decoder, Reply, is_stream
+from .reply import Decoder, Reply, streaming_type
 
 NEVER_CLOSED = "a streamed response was never closed, and held its slot until now"
 SWITCHING_PROTOCOLS = 101
@@ -81,7 +81,7 @@ class HttpCall:
             return
         call.answered(Outcome.SUCCESS)  # which stops the clock, and for most responses is all
         chosen = self._classify(response, status) if settings.classify_response else None
-        if status >= 400 or chosen or self._claim or is_stream(headers):
+        if status >= 400 or chosen or self._claim or streaming_type(headers):
             review = self._review if settings.respect_retry_after else None
             self.reply = Reply(call, status, headers, self._sent, chosen, review, decode)
             if review and self.reply.undecided and self._claim is None:

@@ -8,6 +8,7 @@ from .._bulkhead import runtime_of
 from .._group import BulkheadGroup
 from .._permit import Cost
 from .._runtime.runtime import Runtime
+from .._warnings import NO_QUOTA_HAS_A_UNIT
 from .rate_limits import estimated_tokens
 
 TOKENS = "tokens"  # the one unit that an adapter can estimate by itself
@@ -42,10 +43,7 @@ class Costs:
         group = self._group
         in_members = (runtime_of(member).limiter.slots.units for member in group.values())
         if not (any(quota.unit is not None for quota in group.quotas) or any(in_members)):
-            raise ValueError(
-                "cost= would be ignored, since no quota has a unit;"
-                ' add one such as quotas=[Quota(200_000, per=60, unit="tokens")]'
-            )
+            raise ValueError(f"cost= would be ignored, since {NO_QUOTA_HAS_A_UNIT}")
         self._may_be_unused = False
 
 

@@ -32,8 +32,10 @@ def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
 
 
-def is_stream(headers: Mapping[str, str]) -> bool:
-    return media_type(headers.get("content-type", "")) in STREAMING_TYPES
+def streaming_type(headers: Mapping[str, str]) -> str | None:
+    """The response's media type, if that is one of a stream."""
+    sort = media_type(headers.get("content-type", ""))
+    return sort if sort in STREAMING_TYPES else None
 
 
 class Reply:
@@ -64,10 +66,7 @@ class Reply:
         elif review is not None:
             outcome = review(status, headers, b"", outcome)
         call.answered(outcome)
-        if (
-            status < 300
-            and (sort := media_type(headers.get("content-type", ""))) in STREAMING_TYPES
-        ):
+        if status < 300 and (sort := streaming_type(headers)):
             call.start_stream()
             self._is_stream = self._awaits_first_chunk = True
             self._unread_since = time.monotonic()

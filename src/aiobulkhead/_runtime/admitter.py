@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .._engine.lock import lock
 from .._engine.queueing import Queueing
-from .._engine.ticket import HANDED, NEW, RUNNING, WAITING, Ticket
+from .._engine.ticket import HANDED, NEW, RUNNING, WAITING, Ticket, Waiter
 from .fork import after_fork
 from .loops import PATROL, EventLoop, current_loop, reclaim, require_loop
 from .waiters import ThreadWaiter, current_owner
@@ -61,11 +61,7 @@ class Admitter(ABC):
                 if lock.run(self._admit_if_free, ticket, time.monotonic()):
                     return
             loop.patrol()
-            if self._must_check_shedding:
-                self._must_check_shedding = False
-                self.check_shedding(ticket)
-            ticket.waits_with(waiter)
-            lock.run(queueing.enqueue, ticket, now := time.monotonic())
+            now = self._enqueue(ticket, waiter)
             while ticket.state is WAITING or ticket.state is HANDED:
                 seconds, is_last = _next_sleep(ticket, now, inf)
                 timed_out = await waiter.sleep(seconds)
@@ -117,11 +113,7 @@ class Admitter(ABC):
     def _block(self, ticket: Ticket, waiter: ThreadWaiter) -> None:
         queueing, loop = self._queueing, current_loop()
         reclaim(loop)
-        if self._must_check_shedding:
-            self._must_check_shedding = False
-            self.check_shedding(ticket)
-        ticket.waits_with(waiter)
-        lock.run(queueing.enqueue, ticket, now := time.monotonic())
+        now = self._enqueue(ticket, waiter)
         if lock.is_delivering():
             # A log handler's call could be waiting for the very call whose log line it handles.
             lock.run(queueing.let_past, ticket, now)
@@ -136,6 +128,17 @@ class Admitter(ABC):
                 self._tick(time.monotonic())
             step = queueing.expire if timed_out and is_last else queueing.poll
             lock.run(step, ticket, now := time.monotonic())
+
+    # Both.
+
+    def _enqueue(self, ticket: Ticket, waiter: Waiter) -> float:
+        """Returns the time of its arrival."""
+        if self._must_check_shedding:
+            self._must_check_shedding = False
+            self.check_shedding(ticket)
+        ticket.waits_with(waiter)
+        lock.run(self._queueing.enqueue, ticket, now := time.monotonic())
+        return now
 
     def cancel(self, ticket: Ticket) -> None:
         """The call was never made, so it pays nothing."""

@@ -14,7 +14,7 @@ from .._outcomes.defaults import is_unreachable
 from .._permit import Cost
 from .._policies.protocol import Policy
 from .._types import Outcome, Priority
-from .._warnings import Warnings
+from .._warnings import NO_QUOTA_HAS_A_UNIT, Warnings
 from .admitter import Admitter
 from .blocks import Blocks
 from .loops import EventLoop
@@ -104,8 +104,7 @@ class Runtime(Admitter):
         if not self.limiter.slots.units:
             self.warnings.once(
                 "no unit",
-                "bulkhead %r: a call's cost counts for nothing, since no quota has a unit;"
-                ' add one such as quotas=[Quota(200_000, per=60, unit="tokens")]',
+                f"bulkhead %r: a call's cost counts for nothing, since {NO_QUOTA_HAS_A_UNIT}",
                 self.limiter.name,
             )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from ..._engine.constraint import Constraint
@@ -53,20 +54,13 @@ class HostQuotas(Constraint):
     def longest_wait(
         self, scoped: ScopedRequest, now: float, patient: bool
     ) -> tuple[float, Hold | None]:
-        longest, holder = 0.0, None
-        for hold, bound in self._holds(scoped.path, now):
-            if (wait := min(bound, hold.wait(scoped.request, now, patient))) > longest:
-                longest, holder = wait, hold
-        return longest, holder
+        return self._longest(scoped.path, now, lambda hold: hold.wait(scoped.request, now, patient))
 
     def sure_wait(
         self, scoped: ScopedRequest, now: float, max_wait: float
     ) -> tuple[float, Hold | None]:
-        longest, holder = 0.0, None
-        for hold, bound in self._holds(scoped.path, now):
-            if (wait := min(bound, hold.least_wait(scoped.request, now, max_wait))) > longest:
-                longest, holder = wait, hold
-        return longest, holder
+        request = scoped.request
+        return self._longest(scoped.path, now, lambda hold: hold.least_wait(request, now, max_wait))
 
     def extent(self, path: Path, hold: Hold) -> Path:
         account = self._accounts.get(path[:ACCOUNT_DEPTH])
@@ -76,6 +70,15 @@ class HostQuotas(Constraint):
         """Its route, unless it has shown a counter of its own. Needs no lock: it only looks up."""
         account = self._accounts.get(path[:ACCOUNT_DEPTH]) if len(path) > ROUTE_DEPTH else None
         return path if account and account.stands_apart(path) else path[:ROUTE_DEPTH]
+
+    def _longest(
+        self, path: Path, now: float, wait_for: Callable[[Hold], float]
+    ) -> tuple[float, Hold | None]:
+        longest, holder = 0.0, None
+        for hold, bound in self._holds(path, now):
+            if (wait := min(bound, wait_for(hold))) > longest:
+                longest, holder = wait, hold
+        return longest, holder
 
     def _holds(self, path: Path, now: float) -> list[tuple[Hold, float]]:
         """Each hold on a scope, with the most seconds for which it may delay the next request."""
