@@ -6,23 +6,33 @@ from dataclasses import replace
 import pytest
 
 from aiobulkhead import Outcome
-from aiobulkhead._policies.auto.alarm import CreepDetector, pile_up
+from aiobulkhead._policies.auto import backlog
+from aiobulkhead._policies.auto.alarm import pile_up
 from aiobulkhead._policies.auto.ceiling import Ceiling
+from aiobulkhead._policies.auto.climb import Climb, Retest
 from aiobulkhead._policies.auto.demand import Demand
+from aiobulkhead._policies.auto.dip import Dip, Fall
 from aiobulkhead._policies.auto.estimates import Cohort, Estimate, Throughput, Usual
-from aiobulkhead._policies.auto.experiment import Experiment, Level, Verdict
 from aiobulkhead._policies.auto.knowledge import Knowledge
+from aiobulkhead._policies.auto.lane import Lane
 from aiobulkhead._policies.auto.peers import dip_began, period
-from aiobulkhead._policies.auto.steady import Climb, Move, Steady
+from aiobulkhead._policies.auto.search import Level, Search, Verdict
+from aiobulkhead._policies.auto.steady import Move, Steady
 from aiobulkhead._policies.auto.timing import Sample, Timeline
 
 NOW = 1000.0
 DEMAND = Demand(NOW, NOW, 20, 1, 1000, in_flight=20, peak=20, blocked=True, waiting=False)
+BACKLOG = replace(DEMAND, waiting=True)
 
 
 def cohort(latency, calls=16):
     """One call a second."""
     return Cohort([latency] * calls, latency, 0, calls)
+
+
+def varied(times=1.0, plus=0.0):
+    latencies = [times * work + plus for work in (0.5, 0.8, 1.2, 1.5) * 8]
+    return Cohort(latencies, times + plus)
 
 
 def knowing(latency=1.0):
@@ -60,6 +70,20 @@ def test_the_error_of_a_delay_shrinks_with_more_calls():
     assert few.delay_over(many).error > 2 * many.delay_over(many).error > 0
 
 
+@pytest.mark.parametrize(("later", "shifted"), [(varied(plus=2), True), (varied(times=3), False)])
+def test_a_queue_or_a_longer_route_narrows_the_spread_and_a_slower_server_does_not(later, shifted):
+    assert later.is_shifted_from(varied()) is shifted
+
+
+@pytest.mark.parametrize(("rate", "surge"), [(1, False), (1.3, False), (2.5, True)])
+def test_a_mild_surge_shows_over_many_cohorts(rate, surge):
+    usual, now = Usual(Cohort([1] * 200, 1, 0, 200)), 200
+    for _ in range(6):
+        began, now = now, now + 16 / rate
+        usual.add(Cohort([1] * 16, 1, began, now))
+    assert bool(usual.busy_spell and usual.busy_spell.is_surge(now)) is surge
+
+
 def test_throughput_counts_from_when_the_first_call_began():
     throughput = Throughput()
     throughput.add(20, first_began=5, last_ended=7)
@@ -77,44 +101,36 @@ def test_a_cohort_settles_when_its_unanswered_calls_are_stragglers(ages, settled
     assert timeline.next(16, unloaded=1).settled is settled
 
 
-@pytest.mark.parametrize(("overtaken_by", "parked"), [(5, 0), (15, 1)])
-def test_a_call_that_later_ones_have_overtaken_is_parked(overtaken_by, parked):
+@pytest.mark.parametrize(
+    ("overtaken_by", "backlog_time", "parked"), [(5, 0, 0), (15, 0, 1), (1, 1, 0), (5, 1, 1)]
+)
+def test_a_call_that_later_ones_have_overtaken_is_parked(overtaken_by, backlog_time, parked):
     timeline = Timeline()
+    timeline.backlog_time = backlog_time
     timeline.read([Sample(overtaken_by, 1, 1)], [Sample.in_flight(0, None, None, 20)])
     assert timeline.parked == parked
 
 
 @pytest.mark.parametrize(
-    ("latency", "rate", "young", "sign"),
+    ("latency", "rate", "young", "proven", "sign"),
     [
-        (1, 10, False, None),  # more traffic, and room for it
-        (5, 1, False, None),  # a longer route
-        (3, 10, False, "the usual traffic"),
-        (math.inf, 1, False, "far longer than normal"),
-        (3, 1, True, "since the first calls"),
+        (1, 10, False, math.inf, None),  # more traffic, and room for it
+        (1, 10, False, 1, None),
+        (5, 1, False, math.inf, None),  # a longer route
+        (5, 1, False, 1, "queue before"),
+        (3, 10, False, math.inf, "the usual traffic"),
+        (math.inf, 1, False, math.inf, "far longer than normal"),
+        (3, 1, True, math.inf, "since the first calls"),
     ],
 )
-def test_a_pile_up_takes_a_second_sign_beside_latency(latency, rate, young, sign):
+def test_a_pile_up_takes_a_second_sign_beside_latency(latency, rate, young, proven, sign):
     known, starts = knowing(), [NOW - n / rate for n in range(1, 20 * rate)]
+    known.proven_slots = proven
     ended = [Sample(at, latency, latency) for at in starts if at + latency <= NOW]
     running = [Sample.in_flight(at, None, None, NOW) for at in starts if at + latency > NOW]
     known.timeline.read(ended, running)
     found = pile_up(known, NOW, len(running), young)
-    assert found is None if sign is None else sign in found
-
-
-@pytest.mark.parametrize(
-    ("ratios", "queue"),
-    [
-        ([1, 1.4, 1.9, 2.5, 3.2, 4.2], True),
-        ([1, 3, 6, 6, 6, 6], False),  # a step
-        ([1, 1.4, 2, 2.8, 1.8, 2.5, 3.2, 4.2], False),  # it came down by itself once
-        ([1, 3, 3, 4, 5, 6.5], True),  # a queue on top of a step
-    ],
-)
-def test_only_latency_that_keeps_rising_is_creeping(ratios, queue):
-    detector = CreepDetector()
-    assert any([detector.sees_queue(Estimate(ratio - 1, 0.05)) for ratio in ratios]) is queue
+    assert found is None if sign is None else sign in found.reason
 
 
 @pytest.mark.parametrize(
@@ -128,33 +144,33 @@ def test_only_latency_that_keeps_rising_is_creeping(ratios, queue):
         (3, [6], None, 16),  # still rising, so it measures again
     ],
 )
-def test_an_experiment_goes_down_until_calls_stop_queueing(before, latencies, verdict, slots):
-    known, experiment = knowing(), Experiment(16, "", NOW, 32)
-    experiment.levels.append(Level(32, cohort(before)))
+def test_a_search_goes_down_until_calls_stop_queueing(before, latencies, verdict, slots):
+    known, search = knowing(), Search(16, "", NOW, 32)
+    search.levels.append(Level(32, cohort(before)))
     for step, latency in enumerate(latencies):
         feed(known, latency)
-        found = experiment.step(known, replace(DEMAND, now=NOW + 10 * (step + 1)))
-    assert (found, experiment.slots) == (verdict, slots)
+        found = search.step(known, replace(DEMAND, now=NOW + 10 * (step + 1)))
+    assert (found, search.slots) == (verdict, slots)
 
 
 def test_calls_that_time_out_never_become_the_baseline():
-    known, experiment = knowing(), Experiment(1, "", NOW, 32)
+    known, search = knowing(), Search(1, "", NOW, 32)
     for _ in range(3):
         feed(known, 30, outcome=Outcome.OVERLOAD)
-        assert experiment.step(known, replace(DEMAND, now=known.timeline.cursor + 5)) is None
-    assert len(experiment.levels) == 4
+        assert search.step(known, replace(DEMAND, now=known.timeline.cursor + 5)) is None
+    assert len(search.levels) == 4
 
 
 def test_the_knee_is_where_the_most_got_done():
     levels = [Level(100, cohort(10)), Level(24, cohort(2)), Level(6, cohort(1))]
-    assert Experiment(6, "", NOW, 100, levels=levels).knee(cohort(1)) == pytest.approx(12)
+    assert Search(6, "", NOW, 100, levels=levels).knee(cohort(1)) == pytest.approx(12)
 
 
 @pytest.mark.parametrize(
     ("latency", "steps", "move", "least", "most"),
     [
         (1.16, 5, None, 19.5, 20.5),
-        (1.8, 9, None, 15, 15),  # no further before a dip
+        (1.8, 9, None, 13, 13.5),  # no further before a dip
         (1.0, 1, None, 20.5, 22),
         (1.0, 4, Move.CLIMB, 22, 27),
     ],
@@ -164,22 +180,111 @@ def test_the_steady_limit_follows_the_delay(latency, steps, move, least, most):
     for _ in range(steps):
         feed(known, latency, calls=round(steady.slots))
         demand = replace(DEMAND, now=NOW + 100, limit=round(steady.slots))
+        steady.note_demand(known, demand)
         found = steady.step(known, demand)
     assert found is move
     assert least <= steady.slots <= most
 
 
-@pytest.mark.parametrize(
-    ("latency", "is_trial", "goes_on"),
-    [(1.0, False, True), (1.5, False, False), (1.5, True, True), (1.8, True, False)],
-)
-def test_a_climb_goes_on_while_it_adds_throughput(latency, is_trial, goes_on):
-    known = knowing()
-    climb = Climb(Steady.begin(20, "", DEMAND), cohort(1.2), is_trial)
+def test_a_backlog_keeps_its_limit_while_latency_drifts():
+    known, steady = knowing(), Steady.begin(20, "", DEMAND)
+    for latency in 1.2, 1.3, 1.4, 1.5:
+        feed(known, latency, calls=20)
+        steady.note_demand(known, BACKLOG)
+        assert steady.step(known, BACKLOG) is None
+    assert steady.slots == 20
+
+
+@pytest.mark.parametrize(("latency", "slots"), [(1.0, None), (1.1, 29), (1.45, 22.7), (3, 20)])
+def test_a_climb_goes_on_until_calls_queue(latency, slots):
+    known, climb = knowing(), Climb(Steady.begin(20, "", DEMAND))
     climb.step_up(known, DEMAND)
     feed(known, latency, calls=32)
-    assert (climb.step(known, replace(DEMAND, limit=30)) is None) is goes_on
-    assert (climb.steady.slots == 30) is goes_on
+    assert climb.step(known, replace(DEMAND, limit=29)) == pytest.approx(slots, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("latencies", "slots", "may_queue"),
+    [
+        ([1.1], 20, False),  # chance
+        ([4, 4, 4], 80, False),  # a longer route
+        ([4, 8], 20, True),  # lost workers
+        ([4, 4, 8], 40, False),
+    ],
+)
+def test_a_retest_keeps_the_steps_that_cost_no_latency(latencies, slots, may_queue):
+    known, retest = knowing(), Retest(Steady.begin(20, "", BACKLOG), 20, cohort(1))
+    for latency in latencies:
+        feed(known, latency, calls=80)
+        found = retest.step(known, replace(BACKLOG, now=known.timeline.cursor, limit=80))
+    assert (found, retest.may_queue) == (pytest.approx(slots), may_queue)
+
+
+@pytest.mark.parametrize(
+    ("latencies", "jump"), [([1.15] * 20, False), ([1.5] * 2, True), ([3], True)]
+)
+def test_a_jump_is_a_large_rise_or_a_lasting_one(latencies, jump):
+    detector = backlog.JumpDetector(cohort(1))
+    assert any([detector.sees_jump(cohort(latency)) for latency in latencies]) is jump
+
+
+@pytest.mark.parametrize(
+    ("share", "error", "least", "most"),
+    [
+        (0, 0, 1.27, 1.27),  # no call queued
+        (0.5, 0, 1.1, 1.2),  # a batching server
+        (0.5, 0.4, 1.01, 1.05),
+        (0.76, 0, 0.99, 1.01),
+        (1, 0, 0.85, 0.9),  # the last slots only queued
+        (2, 0, 0.75, 0.75),  # and slowed the others down
+    ],
+)
+def test_a_backlog_moves_by_what_its_last_slots_added(share, error, least, most):
+    miss = backlog.miss(Fall(Estimate(0.4 * share, error), 0.4), aim=0.4)
+    assert least <= backlog.correction(miss) <= most
+
+
+@pytest.mark.parametrize(
+    ("baseline", "delay", "depth"),
+    [(cohort(1), 0.1, 0.82), (varied(), 0.1, 0.7), (cohort(1), 3, 0.5)],
+)
+def test_a_backlog_dips_deeper_when_calls_vary_or_queue(baseline, delay, depth):
+    known = replace(knowing(), baseline=baseline)
+    assert backlog.dip_depth(backlog.aim(30, known), delay) == pytest.approx(depth, abs=0.02)
+
+
+def test_a_dip_ends_on_time_and_is_judged_when_its_calls_have_ended():
+    known, dip = knowing(), Dip(20, 20, 12, timed_until=NOW + 2)
+    for now, slots in (NOW + 2.2, 12), (NOW + 2.6, 20):
+        known.timeline.read([], [Sample.in_flight(NOW + n, None, None, now) for n in range(3)])
+        assert (dip.step(known, replace(DEMAND, now=now)), dip.slots) == (None, slots)
+    feed(known, 1)
+    assert dip.step(known, replace(DEMAND, now=NOW + 4))
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "queued"), [(4, 2, True), (2, 1, False), (4, 4, False)]
+)
+def test_calls_still_queue_if_a_dip_is_slow_and_yet_quicker_in_proportion(before, during, queued):
+    assert Dip(20, 20, 10, NOW).still_queued(cohort(before), cohort(during), cohort(1)) is queued
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "dips", "restored"),
+    [
+        (varied(times=2), varied(times=2), 1, True),  # larger requests
+        (varied(plus=1), varied(plus=1), 2, False),  # others' queue, or a longer route
+        (varied(plus=1), varied(plus=1), 3, True),
+        (varied(times=4), varied(times=2), 3, False),  # its own queue
+    ],
+)
+def test_cuts_that_did_not_lower_latency_are_undone(before, during, dips, restored):
+    known, steady = knowing(), Steady.begin(14, "", DEMAND)
+    known.baseline, known.good_slots = varied(), 20
+    for _ in range(dips):
+        steady.recent = before
+        steady.end_dip(Dip(14, 14, 7, NOW), during, known, DEMAND)
+    assert (steady.slots == 20) is (known.baseline is during) is restored
 
 
 @pytest.mark.parametrize(("since", "wall", "due"), [(63, 64.5, True), (64.2, 64.5, False)])
@@ -205,6 +310,15 @@ def test_the_ceiling_answers_only_to_errors_that_load_may_cause(pattern, of_load
         limit = int(min(20, ceiling.limit))
         demand = replace(DEMAND, now=NOW + step, limit=limit, in_flight=limit)
         call = Sample(NOW + step, 1, 1, concurrency=limit)
-        ceiling.failed(call, "", demand) if mark == "x" else ceiling.succeeded(call)
+        ceiling.failed(call, "", demand, 20) if mark == "x" else ceiling.succeeded(call)
         ceiling.tick(demand)
     assert least <= ceiling.limit <= most
+
+
+def test_the_calls_that_a_crash_broke_off_do_not_hold_the_limit_down_afterwards():
+    lane = Lane(0.25, 0.02, 20)
+    for step, mark in enumerate("b" * 20 + "u" * 50 + "." * 8):
+        demand = replace(DEMAND, now=NOW + step, limit=lane.limit, in_flight=lane.limit)
+        outcome = Outcome.SUCCESS if mark == "." else Outcome.FAILURE
+        lane.add(Sample(NOW + step, 1, 1, None, outcome, lane.limit, mark == "u"), demand)
+    assert lane.limit >= 17

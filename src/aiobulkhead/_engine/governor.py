@@ -123,9 +123,11 @@ class Governor:
                 self._detailed.observe(ticket, latency, held, outcome)
             else:
                 self.controller.record(ticket.began, latency, held, outcome)
-            # A 429 returns at once, and its slot must not be reused before the policy has seen it.
+            # A refusal returns at once, and its slot must not be reused before the policy has seen
+            # it. A detailed policy takes some failures for refusals, as when a server hangs up.
             if outcome is not _SUCCESS:
-                soon = 0.0 if outcome is Outcome.OVERLOAD else self.controller.interval
+                urgent = outcome is Outcome.OVERLOAD or self._detailed is not None
+                soon = 0.0 if urgent else self.controller.interval
                 self.due = min(self.due, self._ticked_at + soon if soon else -math.inf)
         except Exception:
             self.log.policy_failed(ticket.began + held)

@@ -36,7 +36,7 @@ class Process:
         self.running: dict[Attempt, None] = {}
         self.waiting = self.served = 0
         self._peak = self._blocked = 0
-        self._due = self._ticked_at = -math.inf
+        self._due = -math.inf
 
     @property
     def has_room(self) -> bool:
@@ -62,10 +62,8 @@ class Process:
         held = now - attempt.began
         latency = held if attempt.latency is None else attempt.latency
         self.controller.observe(attempt, latency, held, outcome)
-        if outcome is Outcome.OVERLOAD:
+        if outcome is not Outcome.SUCCESS:
             self._due = now
-        elif outcome is Outcome.FAILURE:
-            self._due = min(self._due, self._ticked_at + self.controller.interval)
         self._tick(now, ending=1)
 
     def _tick(self, now: float, ending: int = 0) -> None:
@@ -92,4 +90,4 @@ class Process:
         self._peak, self._blocked = in_flight, 0
         if decision := self.controller.tick(load):
             self.limit = max(1, min(MAX_LIMIT, decision.limit))
-        self._ticked_at, self._due = now, now + min(1.0, self.controller.interval)
+        self._due = now + min(1.0, self.controller.interval)

@@ -1,68 +1,78 @@
 """Whether calls are piling up at a dependency that nothing limits yet. No test here refuses a call.
 
 Higher latency alone is no reason to act, since requests change in size and routes in length. It
-takes a second sign as well: more traffic than usual, timeouts, or a rise that goes on and on.
+takes a second sign as well: more traffic than usual, timeouts, or a load that has queued before.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from .estimates import Estimate
+from .estimates import Spell
 from .knowledge import Knowledge
 from .timing import Sample, Timeline
 
 # A call is late after this many call times of waiting. Fewer takes growth on a batching server for
 # overload; more lets a surge pile up.
-LATE = 1.0
+LATE = 0.85
 # Call times after a busy start in which that is measured against the first calls alone, and not
 # recent ones too. Fewer let a newcomer get used to its own queue; more blame requests that grow.
 INFANT = 12
-YOUNG_LATE = 0.5  # likewise at the start; more lets a newcomer take a fleet's whole capacity
+YOUNG_LATE = 0.3  # likewise at the start; more lets a newcomer take a fleet's whole capacity
 # After this many it is stalled, which needs no second sign. Fewer searches when a route has only
 # become longer; more lets calls pile up in a hang or a slowdown.
 STALLED = 7.0
 JITTER = 0.02  # seconds added to both; less takes a pause of the process for a queue, more is late
 # Calls in a row that must be late, and stalled. Fewer happen by chance when some requests are
 # large; more are long in coming to one process of a fleet.
-FEWEST_LATE, FEWEST_STALLED = 8, 4
-QUICK_SHARE = 0.25  # of further calls, that may be on time; less overlooks a time-shared server
-# Traffic has surged at SURGE times the usual rate, plus SURGE_SURE standard deviations. Less takes
-# a tide for a surge; more is late, above all in a fleet.
-SURGE, SURGE_SURE = 1.4, 4
-# Latency that creeps up by this many baselines, beyond any level that has proved harmless, is a
-# queue. Less searches when latency only wanders; more leaves a mild overload alone.
-CREEP = 2.8
-STEP = 1.5  # a sudden rise by this factor is a step; less excuses a queue, more blames a new route
-RAISED_COHORTS = 4  # in a row, before it is creeping; fewer take wandering for it, more are late
-RECEDED = 0.8  # a fall to this part of a peak shows that it was harmless; more is just noise
-PEAK_MARGIN = 1.8  # the bar is at least this many times such a peak; less searches again and again
+FEWEST_LATE, FEWEST_STALLED = 7, 3
+QUICK_SHARE = 0.2  # of further calls, that may be on time; less overlooks a time-shared server
+# Calls in flight are a sign by themselves at RELAPSE times a proven limit, plus RELAPSE_SPARE. Less
+# searches after every burst; more lets a contended server collapse again.
+RELAPSE, RELAPSE_SPARE = 1.8, 2
 
 
-def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> str | None:
-    """What shows that calls are piling up, in words. If `young`, no traffic is usual yet."""
+class Suspicion(NamedTuple):
+    """Why there may be a queue."""
+
+    reason: str
+    is_surge: bool = False
+
+
+def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> Suspicion | None:
+    """What shows that calls are piling up. If `young`, no traffic is usual yet."""
     timeline, baseline, usual = known.timeline, known.baseline, known.usual
-    count = max(FEWEST_LATE, in_flight // 2)
+    count, lateness = max(FEWEST_LATE, in_flight // 2), YOUNG_LATE if young else LATE
     call_time = max(baseline.call_time, timeline.stream_time)
-    late = baseline.latency + (YOUNG_LATE if young else LATE) * call_time
-    if not (calls := _if_slower(timeline, late, count, now)):
+    if not (calls := _if_slower(timeline, baseline.latency + lateness * call_time, count, now)):
         return None
-    lately = usual.latency + (YOUNG_LATE if young else LATE) * usual.call_time
-    risen = _if_slower(timeline, lately, count, now)
+    risen = _if_slower(timeline, usual.latency + lateness * usual.call_time, count, now)
     infant = known.started_busy and now < baseline.last_began + INFANT * call_time
     if young and (risen or infant):
-        return "latency has been rising since the first calls"
+        return Suspicion("latency has been rising since the first calls")
+    if in_flight > RELAPSE * known.proven_slots + RELAPSE_SPARE:
+        return Suspicion("calls are slow at a load that has made them queue before")
     stalled = baseline.latency + STALLED * call_time
     if _if_slower(timeline, stalled, max(FEWEST_STALLED, in_flight // 8), now):
-        return f"calls take over {stalled * 1000:,.0f} ms, far longer than normal"
+        return Suspicion(f"calls take over {stalled * 1000:,.0f} ms, far longer than normal")
     if any(call.timed_out for call in calls):
-        return "calls are slow, and some time out"
-    if risen:
-        for recent in risen, timeline.calls:  # a sharp surge, or a milder one for longer
-            expected = usual.rate * (now - recent[0].began)
-            if len(recent) > SURGE * expected + SURGE_SURE * math.sqrt(expected):
-                return f"latency has risen with {len(recent) / expected:.1f}x the usual traffic"
+        return Suspicion("calls are slow, and some time out")
+    return _surge(known, risen) if risen else None
+
+
+def _surge(known: Knowledge, late: Sequence[Sample]) -> Suspicion | None:
+    """A sharp one shows in the late calls alone, and a milder one over a longer spell."""
+    spells = [Spell(late[0].began, known.usual.rate, len(late))]
+    # It is counted up to the last call, since a pool of callers sends no more while they all wait.
+    now = max(late[-1].began, late[0].began + known.baseline.call_time)
+    if busy := known.usual.busy_spell:
+        spells.append(replace(busy, calls=busy.calls + known.timeline.count_unread()))
+    for spell in spells:
+        if spell.is_surge(now):
+            times = spell.calls / spell.expected(now)
+            return Suspicion(f"latency has risen with {times:.1f}x the usual traffic", True)
     return None
 
 
@@ -74,31 +84,3 @@ def _if_slower(timeline: Timeline, seconds: float, count: int, now: float) -> Se
         return ()  # they may be just the slowest of one burst
     quick = len([call for call in calls if call.answered and call.latency < seconds])
     return calls if quick <= QUICK_SHARE * max(0, count - FEWEST_LATE) else ()
-
-
-class CreepDetector:
-    """Sees a mild overload, in which each call waits a little longer than the last.
-
-    A longer route raises latency in one step, and latency that wanders comes down again by itself.
-    Either lifts the bar.
-    """
-
-    __slots__ = ("_bar", "_last", "_peak", "_raised", "_stepped")
-
-    def __init__(self) -> None:
-        self._bar, self._last, self._peak = 1 + CREEP, 1.0, 1.0  # multiples of the baseline
-        self._raised, self._stepped = 0, False
-
-    def sees_queue(self, delay: Estimate) -> bool:
-        """Give it each cohort's delay in turn."""
-        ratio = 1 + delay.value
-        stepped = self._last < STEP and ratio > STEP * self._last
-        if stepped or self._stepped:  # the first cohort may have begun partly before the step
-            self._bar = max(self._bar, ratio + CREEP)
-        if ratio + delay.error < RECEDED * self._peak:
-            self._bar = max(self._bar, self._peak + CREEP, PEAK_MARGIN * self._peak)
-            self._peak = ratio
-        self._last, self._stepped = ratio, stepped
-        self._raised = self._raised + 1 if ratio > STEP else 0
-        self._peak = max(self._peak, ratio - delay.error)
-        return self._raised >= RAISED_COHORTS and ratio - delay.error > self._bar

@@ -20,7 +20,7 @@ ALARM_SHARE, ALARM_ERRORS = 0.25, 8
 STRAINED_SHARE = 0.08
 # An error takes CUT of the ceiling, within these slots. Large ceilings so lose more than small
 # ones, which evens out a fleet. More idles the dependency; less wastes calls.
-CUT, LEAST_CUT, MOST_CUT = 0.125, 0.75, 3
+CUT, LEAST_CUT, MOST_CUT = 0.16, 0.75, 3
 # With a backlog, an error also rests one slot for this many successes, so that a process that has
 # none can take it. Fewer starve that process; more idle a small server.
 YIELD_CALLS = 2
@@ -30,7 +30,7 @@ PATIENCE = 3
 UNUSED_CALLS = 100  # successes with room to spare that lift it; fewer lift it between bursts
 # The test for a background holds the ceiling at TEST_LEVEL of where it stood for a round of
 # TEST_ERRORS, twice over. Higher or fewer clears load by chance; lower or more refuses calls.
-TEST_LEVEL, TEST_ERRORS = 0.6, 8
+TEST_LEVEL, TEST_ERRORS = 0.6, 7
 # Overloads need this many rounds at the lowest limit. Fewer has a fleet take each other's 429s for
 # a background; more starves a small process that gets stray ones.
 ROUNDS_AT_LOWEST = 5
@@ -214,8 +214,10 @@ class Ceiling:
         elif self._alarm.errors and self._alarm.succeeded(call, self._rate):
             self._alarm = ErrorAlarm()
 
-    def failed(self, call: Sample, why: str, demand: Demand, strained: bool = False) -> None:
-        """`strained` is whether anything else suggests that load is high."""
+    def failed(
+        self, call: Sample, why: str, demand: Demand, uncapped: int, strained: bool = False
+    ) -> None:
+        """`uncapped` is the limit under no ceiling, and `strained` any other sign of high load."""
         self._in_a_row += 1
         self._share += (1 - self._share) / SHARE_CALLS
         self._tune(self._alarm, STRAINED_SHARE if strained else ALARM_SHARE)
@@ -226,7 +228,7 @@ class Ceiling:
             slots = max(self._alarm.mean_concurrency, demand.in_flight - 1)
             slots = max(demand.min_limit, min(demand.limit, slots))
             test = BackgroundTest(max(demand.min_limit, TEST_LEVEL * slots))
-            self._bound = Bound(slots, test, Recovery(demand.limit, demand.now))
+            self._bound = Bound(slots, test, Recovery(uncapped, demand.now))
             self.reason, self.routine = why, False
 
     def _tune(self, alarm: ErrorAlarm, share: float) -> None:

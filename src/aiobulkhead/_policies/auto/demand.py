@@ -16,8 +16,12 @@ class Demand:
     waiting: bool  # callers are waiting for one of this lane's slots
     # Kinds among these calls have limits of their own, whose dips look like other processes'.
     kinds_limited: bool = False
+    capped: bool = False  # errors hold the limit below what latency allows
 
     @property
     def unmet(self) -> bool:
         """Whether more slots would be used."""
         return self.blocked or self.waiting
+
+    def bounded(self, slots: float) -> float:
+        return max(self.min_limit, min(self.max_limit, slots))

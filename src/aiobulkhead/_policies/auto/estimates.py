@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 SURE = 2.0  # standard errors beyond which a difference is real; fewer acts on chance, more is late
+RESOLUTION = 2e-4  # seconds added to each call time; less takes the runtime's jitter for a queue
 # A call that takes this many times as long as most is a straggler, which says nothing of a queue.
 # Less overlooks a server that slows every call down; more takes one slow replica for a queue.
 STRAGGLER = 4
 # Quick calls are padded to this part of a call time before latencies are compared as ratios. Less
 # takes a cache hit's short wait for a long queue; more overlooks a server that slows every call.
-PADDING = 0.6
+PADDING = 0.5
 POOLED_CALLS = 96  # that a pooled cohort remembers; fewer are noisy, more are slow to change
 THROUGHPUT_CALLS = 128  # over which throughput is taken; fewer are noisy, more lag behind a surge
 # Call times over which the usual latency is taken. Fewer get used to a queue as it builds; more
@@ -22,6 +23,11 @@ THROUGHPUT_CALLS = 128  # over which throughput is taken; fewer are noisy, more 
 USUAL_LATENCY_SPAN = 50
 # Likewise for the usual rate of calls: fewer get used to a surge; more take a tide for one.
 USUAL_RATE_SPAN = 200
+# Traffic has surged at SURGE times the usual rate, plus SURGE_SURE standard deviations. Less takes
+# a tide for a surge; more is late, above all in a fleet.
+SURGE, SURGE_SURE = 1.4, 4
+SURGE_SPAN = 100  # call times after which it is no news; fewer miss a mild one in a fleet
+ALIKE = 0.02  # spreads that differ by less are the same; less misjudges calls that hardly vary
 
 
 class Estimate(NamedTuple):
@@ -37,6 +43,10 @@ class Estimate(NamedTuple):
     @property
     def high(self) -> float:
         return self.value + SURE * self.error
+
+    def as_log_ratio(self) -> Estimate:
+        """A delay as the logarithm of a ratio, in which rises and falls add up."""
+        return Estimate(math.log1p(self.value), self.error / (1 + self.value))
 
 
 @dataclass(slots=True)
@@ -54,6 +64,19 @@ class Cohort:
     @property
     def latency(self) -> float:
         return sum(self.latencies) / len(self.latencies)
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the latencies' logarithms."""
+        return math.sqrt(_log_moments(self.latencies, self.call_time, RESOLUTION)[1])
+
+    def is_shifted_from(self, earlier: Cohort) -> bool:
+        """Whether all calls are slower by about the same time, as in a queue or on a longer route.
+
+        That narrows their spread. Larger requests, or a slower server, leave it as it was.
+        """
+        ratio = 1 + self.delay_over(earlier).value
+        return self.spread <= earlier.spread / math.sqrt(ratio) + ALIKE
 
     def delay_over(self, other: Cohort) -> Estimate:
         """How much longer these calls took than `other`: 0.25 is a quarter longer.
@@ -116,10 +139,26 @@ class Throughput:
         self._until = last_ended
 
 
+@dataclass(slots=True)
+class Spell:
+    """The calls since some time, beside the rate that was usual until then."""
+
+    began: float
+    usual_rate: float
+    calls: int = 0
+
+    def expected(self, now: float) -> float:
+        return self.usual_rate * (now - self.began)
+
+    def is_surge(self, now: float) -> bool:
+        expected = self.expected(now)
+        return self.calls > SURGE * expected + SURGE_SURE * math.sqrt(expected)
+
+
 class Usual:
     """The traffic of late, which an incident is compared with."""
 
-    __slots__ = ("_calls", "_seconds", "_until", "_weight", "call_time", "latency")
+    __slots__ = ("_calls", "_seconds", "_until", "_weight", "busy_spell", "call_time", "latency")
 
     def __init__(self, first: Cohort) -> None:
         self.latency, self.call_time = first.latency, first.call_time  # means, in seconds
@@ -127,6 +166,7 @@ class Usual:
         self._calls = float(len(first.latencies))
         self._seconds = max(first.call_time, first.last_began - first.first_began)
         self._until = first.last_began
+        self.busy_spell: Spell | None = None  # while traffic has been high, surely or not
 
     @property
     def rate(self) -> float:
@@ -135,6 +175,10 @@ class Usual:
 
     def add(self, cohort: Cohort) -> None:
         """A cohort counts for the time that it spans, so that a surge does not count for more."""
+        spell, now = self.busy_spell or Spell(self._until, self.rate), cohort.last_began
+        spell.calls += len(cohort.latencies)
+        is_news = now - spell.began <= SURGE_SPAN * self.call_time
+        self.busy_spell = spell if is_news and spell.calls >= SURGE * spell.expected(now) else None
         seconds, self._until = max(0.0, cohort.last_began - self._until), cohort.last_began
         span = seconds / self.call_time
         weight = min(span, USUAL_LATENCY_SPAN)
@@ -147,4 +191,4 @@ class Usual:
 
     def resume(self, now: float) -> None:
         """Leave out the time since the last cohort, which was spent in an incident."""
-        self._until = now
+        self._until, self.busy_spell = now, None

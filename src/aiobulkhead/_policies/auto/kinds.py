@@ -95,7 +95,8 @@ class Kinds:
                 }
             return
         for kind in suspects:
-            kind.lane.law.search(kind.demand, kind.lane.law.suspicion or "")
+            if suspicion := kind.lane.law.suspicion:
+                kind.lane.law.search(kind.demand, suspicion)
         whole.dismiss_suspicion()
 
     def _fails_alone(self, kind: Kind) -> bool:

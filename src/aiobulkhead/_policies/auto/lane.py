@@ -70,11 +70,13 @@ class Lane:
             self._ended.append(call)
         if judge_error and not (overload and call_times > TIMEOUT):
             of_load = overload or call.unreachable
+            if call.unreachable:  # the calls that a crash broke off are part of this outage
+                self._ceilings.pop(False, None)
             if of_load not in self._ceilings:
                 self._ceilings[of_load] = Ceiling(self._overload_rate, of_load)
             why = UNREACHABLE if call.unreachable else OVERLOADED if overload else FAILING
             strained = of_load and self.law.is_strained(demand)
-            self._ceilings[of_load].failed(call, why, demand, strained)
+            self._ceilings[of_load].failed(call, why, demand, self.law.limit, strained)
 
     def tick(self, demand: Demand) -> None:
         """What cannot wait for the next look."""
@@ -87,6 +89,7 @@ class Lane:
     def look(self, demand: Demand, running: list[Sample]) -> int:
         """Returns the number of ended calls that it has read."""
         ended, self._ended = self._ended, []
+        demand.capped = self._lowest() is not self.law
         self.law.look(demand, ended, running)
         return len(ended)
 

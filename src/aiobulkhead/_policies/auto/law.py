@@ -3,49 +3,49 @@
     warming up -> open       half of the first cohort has been answered
     open       -> probing    it suspects a queue
     open       -> steady     other processes are dipping
-    probing    -> steady     the experiment has a verdict
-    steady     -> dipping    on schedule, or latency has jumped
-    dipping    -> steady     the experiment has a verdict
+    probing    -> steady     the search has a verdict
+    steady     -> dipping    on schedule, and back
+    steady     -> probing    calls queued even in a dip, or a backlog's latency has jumped
     steady     -> open       the limit is no longer reached
 
-Probing and dipping are both an `Experiment`. A `Climb` is part of the steady state.
+A `Climb` and a `Retest` are part of the steady state.
 """
 
 from __future__ import annotations
 
 import math
 
+from .alarm import Suspicion
+from .climb import Climb, Retest, skip_burst
 from .demand import Demand
-from .estimates import Estimate, Usual
-from .experiment import Experiment, Level, Verdict
+from .dip import Dip
+from .estimates import RESOLUTION, Cohort, Estimate, Usual
 from .knowledge import Knowledge
-from .peers import DIP_CALL_TIMES
-from .steady import Climb, Move, Steady
-from .timing import COHORT, RESOLUTION, Sample, Timeline
+from .search import Level, Search, Verdict
+from .steady import Move, Steady
+from .timing import COHORT, Sample, Timeline
 from .watch import Headroom, Open
 
 # A search begins at this many times the calls that the usual traffic keeps in flight with no queue.
 # Less refuses more calls in a false alarm; more is slow to drain a pile-up.
-USUAL_MARGIN = 1.3
-# With a backlog it begins at BELOW of the knee that latency implies, and at DEEPEST of the calls in
-# flight at the least. Lower idles the dependency; higher takes another step.
-BELOW, DEEPEST = 0.85, 0.3
-HALF = 0.5  # it never begins above this part of them, or the fall in latency would be lost in noise
+USUAL_MARGIN = 1.55
+# With a backlog it begins at this part of the calls in flight, and never above it. Higher loses the
+# fall in latency in noise; lower idles the dependency.
+HALF = 0.5
 # With no baseline to trust, it begins at this part of them, and at MOST_UNTRUSTED at the most.
 # Higher leaves a fleet that started together with its own queue for a baseline; lower is slow.
-UNTRUSTED, MOST_UNTRUSTED = 0.06, 3
+UNTRUSTED, MOST_UNTRUSTED = 0.045, 3
+FEWEST_TO_SEARCH = 5  # slots of a steady limit; fewer are a fleet's share, whose cut shows nothing
 # The knee is no more than this many times what the measured throughput keeps busy. More believes
 # calls that sped up as a pile-up drained; less starts below the knee.
 MOST_KNEE = 1.15
-# After a false alarm, the limit is this many times the calls; less refuses healthy ones.
-AMPLE = 1.5
-# A dip whose delay is below this plus half its error is pooled into the baseline. More lets the
-# baseline creep up; less lets it creep down.
-POOLED = 0.15
+# After a false alarm, the limit is this part of the calls that had piled up. Less refuses healthy
+# calls; more keeps a pile-up that other processes caused.
+AFTER_FALSE_ALARM = 0.85
 STRAINED = 2  # times the usual calls in flight; less happens by chance, more misses a surge
 # One more call is let in when none has begun or succeeded for this many call times, and then at
 # growing intervals. Fewer let more calls hang; more are slow to see a hang end.
-SILENCE = 4
+SILENCE = 3
 # Open streams that have all been answered are parked after this many seconds in which callers wait
 # and no call ends. Fewer overshoots on a server of long streams; more holds up their callers.
 STANDSTILL = 0.25
@@ -64,8 +64,8 @@ class LatencyLaw:
     def __init__(self, tolerance: float, limit: int) -> None:
         self._tolerance, self._timeline, self._headroom = tolerance, Timeline(), Headroom(limit)
         self._known: Knowledge | None = None  # until it has warmed up
-        self._state: Open | Experiment | Steady | Climb = Open(self._headroom)
-        self._steady: Steady | None = None  # what a dip goes back to
+        self._state: Open | Search | Steady | Dip | Climb | Retest = Open(self._headroom)
+        self._steady: Steady | None = None  # while it limits, but for the first search
         self._succeeded_at = -math.inf
         self._slots = self.limit = limit  # the limit has the parked calls on top of the slots
         self.reason, self.routine = ROOM, True
@@ -74,16 +74,16 @@ class LatencyLaw:
     def name(self) -> str:
         if isinstance(self._state, Open):
             return "open" if self._known else "warming up"
-        if isinstance(self._state, Experiment):
-            return "dipping" if self._steady else "probing"
-        return "steady"
+        if isinstance(self._state, Search):
+            return "probing"
+        return "dipping" if isinstance(self._state, Dip) and not self._state.is_over else "steady"
 
     @property
     def limiting(self) -> bool:
         return not isinstance(self._state, Open)
 
     @property
-    def suspicion(self) -> str | None:
+    def suspicion(self) -> Suspicion | None:
         """Why it would `search`, if it would."""
         return self._state.suspicion if isinstance(self._state, Open) else None
 
@@ -136,6 +136,8 @@ class LatencyLaw:
         if known := self._known:
             was, reason = self.name, self._step(known, demand)
             self._publish(was, reason or ROOM)
+            steers_backlog = self._steady and self._steady.has_backlog and self.name != "probing"
+            self._timeline.backlog_time = known.call_time if steers_backlog else 0.0
             if running and demand.unmet and len(running) >= self.limit:
                 self._break_standstill(known, demand, running)
 
@@ -145,11 +147,11 @@ class LatencyLaw:
             keep = COHORT // 2 + in_flight // 2
         elif isinstance(self._state, Steady) and in_flight <= 1 and self._slots > COHORT // 2:
             self._timeline.cursor = self._succeeded_at  # going idle, so keep no part of a cohort
-        elif isinstance(self._state, Experiment) and not self._state.levels:
+        elif isinstance(self._state, Search) and not self._state.levels:
             keep = len(self._timeline.calls)  # it has yet to time the calls from before it began
         self._timeline.rest(keep)
 
-    def search(self, demand: Demand, why: str) -> None:
+    def search(self, demand: Demand, suspicion: Suspicion) -> None:
         state, known, timeline = self._state, self._known, self._timeline
         if known is None or not isinstance(state, Open):
             return
@@ -160,15 +162,18 @@ class LatencyLaw:
         usual = USUAL_MARGIN * known.usual.rate * known.baseline.call_time if trusts else 0.0
         if not trusts:
             slots = min(UNTRUSTED * busy, MOST_UNTRUSTED)
-        elif demand.waiting and (calls := timeline.before(demand.now - self.call_time, COHORT)):
-            ratio = 1 + max(0.0, calls.delay_over(known.baseline).value)
-            slots = max(DEEPEST, BELOW / ratio) * busy
         else:
-            slots = usual + 0.5
-        slots = max(demand.min_limit, round(min(slots, HALF * busy)))
-        known.good_slots, known.unloaded_slots = usual, slots
-        self._state = Experiment(slots, f"{why}: trying a lower limit", demand.now, busy, trusts)
-        self._state.throughput = timeline.throughput.estimate.value
+            slots = HALF * busy if demand.waiting else min(usual + 0.5, HALF * busy)
+        known.good_slots = usual
+        self._state = Search(
+            slots=max(demand.min_limit, round(slots)),
+            reason=f"{suspicion.reason}: trying a lower limit",
+            began=demand.now,
+            concurrency=busy,
+            trusts_baseline=trusts,
+            after_surge=suspicion.is_surge,
+            throughput=timeline.throughput.estimate.value,
+        )
         self._publish("open", ROOM)
 
     def dismiss_suspicion(self) -> None:
@@ -176,7 +181,7 @@ class LatencyLaw:
             self._state.dismiss_suspicion(self._known)
 
     def override(self, demand: Demand) -> None:
-        """Go on from a limit that an operator has set, and drop any experiment that it spoilt."""
+        """Go on from a limit that an operator has set, and drop any measurement that it spoilt."""
         reason = "going on from the limit that was set"
         if self.limiting:
             self._settle(max(1, demand.limit - self._timeline.parked), reason, demand)
@@ -197,90 +202,112 @@ class LatencyLaw:
     def _step(self, known: Knowledge, demand: Demand) -> str | None:
         """Let the state judge its calls, and move on if it says so. Returns why, if it opened."""
         state = self._state
+        if isinstance(state, Search | Dip) and demand.limit > self.limit:
+            self._timeline.cursor = demand.now  # max_step has yet to let the limit down
         if isinstance(state, Open):
             if dip := state.step(known, demand):
                 known.baseline, busy = dip, max(1, demand.peak - self._timeline.parked)
                 self._settle(busy, "other processes are dipping: joining them", demand)
-        elif isinstance(state, Experiment):
-            if demand.limit > self.limit:  # max_step has yet to let it down
-                self._timeline.cursor = demand.now
+        elif isinstance(state, Search):
             if verdict := state.step(known, demand):
                 self._conclude(state, verdict, known, demand)
-        elif isinstance(state, Climb):
-            if began := state.steady.scheduled_dip(known, demand):
-                self._dip(state.steady, known, demand, began, DIP_CALL_TIMES * known.call_time)
-            elif slots := state.step(known, demand):
-                state.steady.end_climb(slots, demand)
-                self._state, self._timeline.cursor = state.steady, demand.now
-        elif (move := state.step(known, demand)) is Move.OPEN:
+        elif steady := self._steady:
+            steady.note_demand(known, demand)
+            if isinstance(state, Dip):
+                self._step_dip(state, steady, known, demand)
+            elif isinstance(state, Retest):
+                self._step_retest(state, steady, known, demand)
+            elif isinstance(state, Climb):
+                self._step_climb(state, steady, known, demand)
+            else:
+                return self._step_steady(steady, known, demand)
+        return None
+
+    def _step_steady(self, steady: Steady, known: Knowledge, demand: Demand) -> str | None:
+        if (move := steady.step(known, demand)) is Move.OPEN:
             known.usual.resume(demand.now)
+            known.limited_time = 0.0
             self._headroom.slots = max(self._headroom.slots, demand.limit)
             self._state, self._steady = Open(self._headroom), None
             return "the limit is no longer reached"
-        elif move is Move.DIP:
-            self._dip(state, known, demand, demand.now)
-        elif began := state.scheduled_dip(known, demand):
-            self._dip(state, known, demand, began, DIP_CALL_TIMES * known.call_time)
-        elif move is Move.CLIMB and state.recent:
-            self._state = climb = Climb(state, state.recent)
+        if move is Move.RETEST and steady.jumps.before:
+            self._state = Retest(steady, steady.slots, steady.jumps.before)
+        elif dip := steady.scheduled_dip(known, demand):
+            self._state = dip
+        elif move is Move.CLIMB:
+            self._state = climb = Climb(steady)
             climb.step_up(known, demand)
         return None
 
-    def _dip(
-        self, steady: Steady, known: Knowledge, demand: Demand, began: float, seconds: float = 0.0
-    ) -> None:
-        slots, busy = (
-            max(demand.min_limit, round(steady.dip_slots(known.baseline))),
-            round(steady.busy_slots),
+    def _step_dip(self, dip: Dip, steady: Steady, known: Knowledge, demand: Demand) -> None:
+        if not (calls := dip.step(known, demand)):
+            return
+        before = steady.recent if dip.high >= FEWEST_TO_SEARCH else None
+        if before and dip.still_queued(before, calls, known.baseline):
+            self._search_below(steady, before, "calls queued even in a dip", demand)
+        else:
+            steady.end_dip(dip, calls, known, demand)
+            skip_burst(known, dip.ends_at)
+            self._state = steady
+
+    def _step_climb(self, climb: Climb, steady: Steady, known: Knowledge, demand: Demand) -> None:
+        if dip := steady.scheduled_dip(known, demand):
+            self._state = dip
+        elif slots := climb.step(known, demand):
+            steady.end_climb(slots, demand)
+            self._state, self._timeline.cursor = steady, demand.now
+
+    def _step_retest(self, test: Retest, steady: Steady, known: Knowledge, demand: Demand) -> None:
+        if not (slots := test.step(known, demand)):
+            return
+        steady.end_climb(slots, demand)
+        self._state, self._timeline.cursor = steady, demand.now
+        if test.calls and test.may_queue and slots >= FEWEST_TO_SEARCH:
+            self._search_below(steady, test.calls, "latency has jumped", demand)
+        elif test.calls:
+            known.baseline = steady.jumps.before = test.calls
+            steady.trust = 0
+
+    def _search_below(self, steady: Steady, calls: Cohort, why: str, demand: Demand) -> None:
+        """`calls` were made at the steady limit."""
+        slots, high = max(demand.min_limit, round(HALF * steady.slots)), round(steady.slots)
+        reason, levels = f"{why}: trying a lower limit", [Level(high, calls)]
+        self._state = Search(slots, reason, demand.now, high, levels=levels)
+
+    def _conclude(self, search: Search, verdict: Verdict, known: Knowledge, demand: Demand) -> None:
+        steady, known.limited_time = self._steady, 0.0
+        unexplained = verdict is Verdict.SLOWER and not search.latency_fell
+        # The queue may be other processes', so the slower calls are no baseline.
+        in_doubt = unexplained and (
+            not search.trusts_baseline or ((search.after_surge or steady) and not demand.waiting)
         )
-        reason = "dipping, to measure unloaded latency"
-        self._state = dip = Experiment(slots, reason, max(began, demand.now), busy)
-        if seconds:
-            dip.until = began + seconds
-        if steady.recent:
-            dip.levels.append(Level(busy, steady.recent))
-
-    def _conclude(
-        self, experiment: Experiment, verdict: Verdict, known: Knowledge, demand: Demand
-    ) -> None:
-        calls = experiment.calls
         if verdict is Verdict.NORMAL:
-            delay = calls.delay_over(known.baseline)
-            if delay.value < POOLED + delay.error / 2:
-                known.baseline = known.baseline.pooled_with(calls)
-        elif verdict is Verdict.SLOWER and not (
-            experiment.trusts_baseline or experiment.latency_fell
-        ):
-            verdict = Verdict.DOUBTFUL  # a newcomer cannot tell a fleet's queue from slow calls
-        elif verdict is not Verdict.DOUBTFUL:
-            known.baseline = experiment.level_calls
-        if verdict in (Verdict.NORMAL, Verdict.FASTER):
-            known.unloaded_slots = experiment.slots
+            known.bear_out(search.calls, search.calls.delay_over(known.baseline))
+        elif not in_doubt:
+            known.baseline, known.proven_slots = search.level_calls, math.inf
 
-        if self._steady and not experiment.went_deeper:
-            steady = self._state = self._steady
-            steady.end_dip(verdict, calls, known, demand)
-            self._timeline.cursor = demand.now
-            if steady.recent and steady.wants_trial(demand):
-                self._state = climb = Climb(steady, steady.recent, is_trial=True)
-                climb.step_up(known, demand)
-        elif verdict is Verdict.SLOWER and not (demand.waiting or experiment.latency_fell):
-            # Other processes may be filling the dependency all the same, so it does not open yet.
-            slots = AMPLE * experiment.concurrency + 1
+        if steady and verdict is not Verdict.NORMAL and not search.went_deeper:
+            self._settle(steady.slots, "a lower limit did not help: going back", demand)
+        elif in_doubt and search.trusts_baseline:
+            slots = max(search.slots, known.good_slots)
+            self._settle(slots, "calls are still slow: keeping to the usual load", demand)
+        elif unexplained and not (in_doubt or demand.waiting):
+            slots = AFTER_FALSE_ALARM * search.concurrency + 1
             self._settle(slots, "latency did not fall, so load is not its cause", demand)
         else:
-            self._settle_at_knee(experiment, verdict, known, demand)
+            self._settle_at_knee(search, verdict, known, demand)
 
     def _settle_at_knee(
-        self, experiment: Experiment, verdict: Verdict, known: Knowledge, demand: Demand
+        self, search: Search, verdict: Verdict, known: Knowledge, demand: Demand
     ) -> None:
-        knee, call_time = experiment.knee(known.baseline), known.baseline.call_time
-        knee = max(experiment.slots, min(knee, MOST_KNEE * experiment.throughput * call_time))
-        slots = min(experiment.concurrency, knee * (1 + known.allowance(knee)))
+        knee, call_time = search.knee(known.baseline), known.baseline.call_time
+        knee = max(search.slots, min(knee, MOST_KNEE * search.throughput * call_time))
+        slots = min(search.concurrency, knee * (1 + known.allowance(knee)))
         took = f"{(call_time - RESOLUTION) * 1000:,.{0 if call_time > 0.01 else 1}f} ms"
         reason = f"calls take {took} unloaded, and queue beyond about {knee:.0f}"
-        recovered = verdict is Verdict.NORMAL and experiment.timed_out
-        if known.good_slots > slots and (recovered or (verdict is Verdict.SLOWER and self._steady)):
+        if verdict is Verdict.NORMAL and search.latency_fell:
+            known.proven_slots = slots
+        if verdict is Verdict.NORMAL and search.timed_out and known.good_slots > slots:
             slots, reason = known.good_slots, f"calls take {took}: back to a limit that worked"
         self._settle(slots, reason, demand, eager=True)
 
@@ -307,11 +334,11 @@ class LatencyLaw:
 
     def _publish(self, was: str, reason_if_open: str) -> None:
         """Work out the limit, and a true reason for any change in it."""
-        if isinstance(self._state, Open):
+        state, parked = self._state, self._timeline.parked
+        if isinstance(state, Open):
             slots, reason, parked = round(self._headroom.slots), reason_if_open, 0
         else:
-            slots, reason = round(self._state.slots), self._state.reason
-            parked = self._timeline.parked
+            slots, reason = round(state.slots), state.reason
         limit, names = slots + parked, {was, self.name}
         if slots != self._slots and (slots > self._slots) == (limit > self.limit):
             self.reason = reason

@@ -7,11 +7,11 @@ import math
 from .demand import Demand
 from .estimates import Cohort
 
-SKEW = 0.1  # seconds by which wall clocks may differ; more lengthens every dip
-DIP_CALL_TIMES = 2  # for which a dip's calls are timed; fewer are noisy, more idle the dependency
-# The least time between dips, in dips, by how many in a row have borne the baseline out. Less idles
-# the dependency; more is slow to notice that it has changed.
-PACES = (4, 8, 20)
+SKEW = 0.03  # seconds by which wall clocks may differ; more lengthens every dip
+DIP_CALL_TIMES = 2.7  # for which a dip's calls are timed; fewer are noisy, more idle the dependency
+# The fewest call times between dips, by how many in a row have changed nothing. Fewer idle the
+# dependency; more are slow to notice that it has changed.
+PACES = (10, 10, 20, 60)
 # Standard errors of evidence that others are dipping, which takes at least two of their dips. Fewer
 # limit a healthy dependency whose latency wanders; more leave a newcomer with an unfair share.
 CONVINCING = 5
@@ -21,7 +21,7 @@ WANDER = 0.02  # by which latency is taken to wander until it has been seen to; 
 def period(call_time: float, trust: int = 0) -> float:
     """A power of two, so that a process that dips less often still dips with the others."""
     pace = PACES[min(trust, len(PACES) - 1)]
-    return 2.0 ** math.ceil(math.log2(pace * (DIP_CALL_TIMES * call_time + 2 * SKEW)))
+    return 2.0 ** math.ceil(math.log2(pace * (call_time + SKEW)))
 
 
 def dip_began(demand: Demand, last_wall: float, call_time: float, trust: int) -> float | None:

@@ -1,58 +1,49 @@
-"""The steady state: the dependency is full, and small steps keep a short queue in front of it."""
+"""The steady state: the dependency is full, and the limit keeps a short queue in front of it.
+
+Callers who fail fast are steered by each cohort's delay, and dips renew their baseline. A backlog's
+limit moves only after a dip, by the rules in `backlog`.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from . import backlog
 from .demand import Demand
+from .dip import Dip, Fall
 from .estimates import Cohort, Estimate
-from .experiment import Verdict
-from .knowledge import SAME, Knowledge
-from .peers import dip_began
+from .knowledge import SAME, Knowledge, normal_margin
+from .peers import DIP_CALL_TIMES, dip_began
 
 # Calls behind each step: one for each slot, within these bounds. Fewer are noisy; more are slow.
 FEWEST_CALLS, MOST_CALLS = 8, 32
-RECENT_CALLS = 48  # that an experiment is compared with; fewer are noisy, more are out of date
-GAIN = 0.4  # the part of the error that one round corrects; more oscillates, less is slow
-DRIFT = 0.75  # how far the limit may fall between dips; further, and a stale baseline starves it
+RECENT_CALLS = 150  # that a dip is compared with; fewer are noisy, more are out of date
+GAIN = 0.3  # the part of the error that one round corrects; more oscillates, less is slow
+DRIFT = 0.66  # how far the limit may fall between dips; further, and a stale baseline starves it
+SAG = 0.85  # a fall to this part brings the next dip forward; less is late to see a stale baseline
 IN_USE = 1.5  # a limit grows to this many times its peak; more is no limit when the load returns
 PEAK_KEPT = 0.9  # the part of that peak which each look keeps; less forgets it between bursts
-# The part by which each step lowers the baseline's call time. Less keeps one that a pile-up has
-# spoilt; more is noisy.
-TRACKING = 0.2
-# A delay above JUMP, which is SUDDEN more than that of the calls before, calls for a dip at once.
-# That is for a backlog only, since a newcomer to a fleet of services looks the same.
-# Every process sees it together. Less has some dip alone; more waits with the limit far off.
-JUMP, SUDDEN = 1.0, 0.5
 # Call times for which a limit is not reached before it opens; fewer open between bursts.
-UNUSED = 15
+UNUSED = 16
 # A limit is neither cut nor dipped unless it was reached within so many call times. More refuses
 # healthy calls after a false alarm; fewer leave a limit that is seldom reached too high.
 BUSY = 2
-# A dip goes to BELOW of the knee that the delay implies, and to between DEEP and SHALLOW of the
-# limit. Deeper idles the dependency; shallower still queues, and lets the baseline creep up.
-BELOW, DEEP, SHALLOW = 0.85, 0.55, 0.7
-# After CALM_STEPS in a row with under CALM of the delay aimed at, the limit climbs by the factor
-# CLIMB. Sooner or further overshoots the knee; later or less is slow to use capacity that returns.
-CALM, CALM_STEPS, CLIMB = 0.5, 4, 1.5
-FURTHER_CLIMB = 2  # and by this while it stays calm; more overshoots further, less is slow
-# After each dip a backlog tries a climb, until this many in a row have not paid. Fewer give up on a
-# batching server by chance; more queue at any other.
-TRIALS = 2
-FEWEST_SLOTS = 4  # below this, throughput is too noisy for a trial; fewer lets a fleet creep up
-BURST = 0.25  # call times after a step up that are not timed; fewer take its own burst for a queue
-# A climb pays if latency rose by less than this power of the rise in the limit. More queues at a
-# time-shared server; less starves a batching one.
-PAYS = 0.75
-# If latency rose by less than this, the gain was other clients' loss. Less lets a fleet creep up.
-OWN_RISE = 0.1
-CLIMB_CALLS = 64  # that a climb times at most while it is in doubt; more queue for longer
+DEPTH = 0.62  # of a dip, with no backlog; deeper idles the dependency, shallower still queues
+NO_QUEUE = 0.5  # there was none if latency fell by under this share of a dip; more gets used to one
+STALE = 0.1  # the baseline is then stale if the dip is this much slower; more starves the limit
+# Dips in a row that must agree on that, if the delay could be other processes' queue. Fewer let a
+# fleet's baselines creep up; more starve the limit behind a longer route.
+DOUBTS = 3
+# After CALM_STEPS in a row with under CALM of the delay allowed, the limit climbs. Sooner
+# overshoots the knee; later is slow to use capacity that returns.
+CALM, CALM_STEPS = 0.5, 4
 
 
 class Move(Enum):
-    DIP = auto()  # now, and not on the schedule
     CLIMB = auto()
+    RETEST = auto()  # latency has jumped under a backlog
     OPEN = auto()
 
 
@@ -64,155 +55,131 @@ class Steady:
     peak: float  # the most calls in flight of late
     reached_at: float  # when a caller last found no slot
     wall: float  # at the last look
-    trust: int = 0  # dips in a row that bore the baseline out
-    trials: int = 0  # that are left
+    waited_at: float = -math.inf  # when callers last waited
+    has_backlog: bool = False
+    trust: int = 0  # dips in a row that changed nothing
+    doubts: int = 0  # dips in a row that showed a stale baseline, or others' queue
     calm: int = 0  # steps in a row with hardly any delay
+    may_climb: bool = True  # a backlog's baseline shows room only if it is from the last dip
     recent: Cohort | None = None
-    doubt: Cohort | None = None  # the last dip's calls, if they were slower than the baseline
+    jumps: backlog.JumpDetector = field(default_factory=backlog.JumpDetector)
 
     @staticmethod
     def begin(slots: float, reason: str, demand: Demand, eager: bool = False) -> Steady:
         """If `eager`, one calm step is enough for a climb."""
-        calm = CALM_STEPS - 1 if eager else 0
-        return Steady(
-            slots, reason, slots, slots, demand.now, demand.wall, trials=TRIALS, calm=calm
-        )
+        calm = CALM_STEPS - 1 if eager and not demand.waiting else 0
+        return Steady(slots, reason, slots, slots, demand.now, demand.wall, calm=calm)
 
-    @property
-    def busy_slots(self) -> float:
-        return min(self.slots, self.peak)
-
-    def dip_slots(self, baseline: Cohort) -> float:
-        """As deep as it goes while the baseline is in doubt."""
-        if not (self.trust and self.recent):
-            return DEEP * self.busy_slots
-        part = BELOW / (1 + max(0.0, self.recent.delay_over(baseline).value))
-        return max(DEEP, min(SHALLOW, part)) * self.busy_slots
-
-    def step(self, known: Knowledge, demand: Demand) -> Move | None:
+    def note_demand(self, known: Knowledge, demand: Demand) -> None:
+        """Call it at each look, in dips and climbs too."""
         self.peak = max(PEAK_KEPT * self.peak, demand.peak - known.timeline.parked, 1)
         if demand.unmet:
             self.reached_at = demand.now
-        while cohort := known.next_cohort(_step_calls(self.slots)):
+        if demand.waiting:
+            self.waited_at = demand.now
+        self.has_backlog = demand.now < self.waited_at + BUSY * known.call_time
+
+    def step(self, known: Knowledge, demand: Demand) -> Move | None:
+        while cohort := known.next_under_limit(step_calls(self.slots)):
+            self.jumps.before = self.recent or self.jumps.before
+            if self.has_backlog and self.jumps.sees_jump(cohort):
+                return Move.RETEST
             delay = cohort.delay_over(known.baseline)
-            if (
-                demand.waiting
-                and delay.low > JUMP
-                and (not self.recent or cohort.delay_over(self.recent).low > SUDDEN)
-            ):
-                self.recent = cohort
-                return Move.DIP
             self._learn(cohort, delay, known)
             in_force = demand.limit - known.timeline.parked + 1 > self.slots  # no ceiling is lower
-            self._steer(len(cohort.latencies), delay, known, demand)
-            wanted = in_force and self.reached_at >= cohort.first_began
+            allowed = known.allowance(self.slots, 0.0 if self.has_backlog else delay.error)
+            self.calm = self.calm + 1 if delay.value < CALM * allowed else 0
+            if not self.has_backlog:
+                self._steer(len(cohort.latencies), delay.value, allowed, known, demand)
+            wanted = in_force and self.reached_at >= cohort.first_began and self.may_climb
             if wanted and self.calm >= CALM_STEPS and self.slots < demand.max_limit:
                 return Move.CLIMB
         return Move.OPEN if demand.now > self.reached_at + UNUSED * known.call_time else None
 
-    def scheduled_dip(self, known: Knowledge, demand: Demand) -> float | None:
-        """When the dip that is due began, if one is."""
-        if demand.unmet:
-            self.reached_at = demand.now
+    def scheduled_dip(self, known: Knowledge, demand: Demand) -> Dip | None:
+        """Begins the dip that is due, if one is. Under a ceiling, there is no queue to measure."""
         last_look, self.wall = self.wall, demand.wall
-        if demand.now > self.reached_at + BUSY * known.call_time:
+        if demand.capped or not self._is_busy(known, demand):
             return None
-        return dip_began(demand, last_look, known.call_time, self.trust)
+        if (began := dip_began(demand, last_look, known.call_time, self.trust)) is None:
+            return None
+        high = round(min(self.slots, self.peak))
+        depth = DEPTH
+        if self.has_backlog:
+            delay = self.recent.delay_over(known.baseline).value if self.recent else 0.0
+            depth = backlog.dip_depth(backlog.aim(self.slots, known), delay)
+        low = max(demand.min_limit, min(high - 1, round(depth * high)))
+        known.timeline.cursor = max(began, demand.now)
+        return Dip(self.slots, high, low, began + DIP_CALL_TIMES * known.call_time)
 
-    def end_dip(self, verdict: Verdict, calls: Cohort, known: Knowledge, demand: Demand) -> None:
-        self.reason, self.wall = "the dip is over", demand.wall
-        earlier, self.doubt = self.doubt, None
-        if verdict is Verdict.NORMAL:
-            self.trust, known.good_slots = self.trust + 1, self.slots
-        else:
-            self.trust, self.recent = 0, None
-        if verdict is Verdict.DOUBTFUL and earlier is None:
-            self.doubt = calls
-        elif verdict is Verdict.DOUBTFUL and earlier:
-            known.baseline = earlier if calls.delay_over(earlier).value > 0 else calls
-        if verdict is Verdict.SLOWER or (verdict is Verdict.DOUBTFUL and earlier):
-            # What looked like a queue was none, so undo the cuts that it caused.
-            self.slots, self.calm = max(self.slots, known.good_slots), CALM_STEPS - 1
+    def end_dip(self, dip: Dip, calls: Cohort, known: Knowledge, demand: Demand) -> None:
+        fall, delay = dip.fall(self.recent, calls), calls.delay_over(known.baseline)
+        self.reason, self.recent, self.wall, self.may_climb = dip.reason, None, demand.wall, True
+        if calls.timed_out:
+            return
+        if not self.has_backlog:
+            self._renew_baseline(calls, delay, fall, known)
+        elif fall:
+            self._correct(backlog.miss(fall, backlog.aim(self.slots, known)), demand)
+            same = delay.low < 0 < delay.high
+            known.baseline = known.baseline.pooled_with(calls) if same else calls
         self.anchor = self.slots
 
     def end_climb(self, slots: float, demand: Demand) -> None:
         self.slots = self.peak = slots
         self.reason, self.reached_at = "a higher limit only makes calls queue", demand.now
-        self.calm, self.recent = 0, None
+        self.calm, self.may_climb = 0, not self.has_backlog
+        self.recent, self.wall = None, demand.wall
 
-    def wants_trial(self, demand: Demand) -> bool:
-        """Whether to try a climb after a dip. Other processes then try theirs at the same time."""
-        return self.trials > 0 and demand.waiting and FEWEST_SLOTS <= self.slots < demand.max_limit
+    def _is_busy(self, known: Knowledge, demand: Demand) -> bool:
+        return demand.now <= self.reached_at + BUSY * known.call_time
 
     def _learn(self, cohort: Cohort, delay: Estimate, known: Knowledge) -> None:
-        baseline = known.baseline
         if delay.high < -SAME:
             known.baseline, self.trust, self.recent = cohort, 0, None
-        else:
-            unloaded = cohort.call_time / (1 + max(0.0, delay.value))
-            baseline.call_time += TRACKING * min(0.0, unloaded - baseline.call_time)
+            self.may_climb = not self.has_backlog
         self.recent = self.recent.pooled_with(cohort, RECENT_CALLS) if self.recent else cohort
 
-    def _steer(self, calls: int, delay: Estimate, known: Knowledge, demand: Demand) -> None:
-        slots, allowed = self.slots, known.allowance(self.slots, delay.error, demand.waiting)
-        self.calm = self.calm + 1 if delay.value < CALM * allowed else 0
-        error = (1 + allowed) / (1 + max(delay.value, -allowed))
+    def _steer(
+        self, calls: int, delay: float, allowed: float, known: Knowledge, demand: Demand
+    ) -> None:
+        slots, error = self.slots, (1 + allowed) / (1 + max(delay, -allowed))
         factor = error ** (GAIN * min(1, calls / slots))
-        if factor < 1 and demand.now > self.reached_at + BUSY * known.call_time:
+        if factor < 1 and not self._is_busy(known, demand):
             return
         if factor < 1:
             slots = max(DRIFT * self.anchor, min(slots, self.peak + 1) * factor)
         elif slots <= IN_USE * self.peak + 1:
             slots *= factor
-        self.slots = max(demand.min_limit, min(demand.max_limit, slots))
-        if slots <= DRIFT * self.anchor:
+        self.slots = demand.bounded(slots)
+        if slots <= SAG * self.anchor:
             self.trust = 0
-        self.reason = f"latency is {1 + delay.value:.2f}x normal, aiming at {1 + allowed:.2f}x"
+        self.reason = f"latency is {1 + delay:.2f}x normal, aiming at {1 + allowed:.2f}x"
+
+    def _renew_baseline(
+        self, calls: Cohort, delay: Estimate, fall: Fall | None, known: Knowledge
+    ) -> None:
+        no_queue = fall is not None and fall.share.value + fall.share.error < NO_QUEUE
+        self.doubts = self.doubts + 1 if no_queue and delay.value > STALE else 0
+        if self.doubts >= DOUBTS or (self.doubts and not calls.is_shifted_from(known.baseline)):
+            # What looked like a queue was none, so undo the cuts that it caused.
+            few = len(calls.latencies) < FEWEST_CALLS
+            known.baseline = known.baseline.pooled_with(calls) if few else calls
+            self.slots, self.trust, self.doubts = max(self.slots, known.good_slots), 0, 0
+            self.reason = "calls are slower at any limit: back to one that worked"
+        elif self.doubts or delay.value >= normal_margin(delay):
+            self.trust = 0
+        else:
+            known.bear_out(calls, delay)
+            self.trust, known.good_slots = self.trust + 1, self.slots
+
+    def _correct(self, miss: Estimate, demand: Demand) -> None:
+        factor = backlog.correction(miss)
+        self.slots, self.calm = demand.bounded(self.slots * factor), 0
+        self.trust = self.trust + 1 if backlog.is_on_target(miss) else 0
+        added = "still add to" if factor > 1 else "add little to"
+        self.reason = f"the dip showed that the last slots {added} throughput"
 
 
-@dataclass(slots=True)
-class Climb:
-    """Large steps up from a steady limit, each timed before the next, until calls queue."""
-
-    steady: Steady
-    before: Cohort  # calls at the steady limit
-    is_trial: bool = False  # if so, it accepts more latency for more throughput
-    slots: float = 0.0
-    calls: Cohort | None = None  # at this one
-    reason = "there may be more capacity: trying a higher limit"
-
-    def step_up(self, known: Knowledge, demand: Demand, factor: float = CLIMB) -> None:
-        self.slots, self.calls = min(demand.max_limit, factor * self.steady.slots), None
-        known.timeline.cursor = demand.now + BURST * known.baseline.call_time
-
-    def step(self, known: Knowledge, demand: Demand) -> float | None:
-        """The slots to go on with, once the climb is over."""
-        if not (cohort := known.next_cohort(_step_calls(self.slots))):
-            return None
-        steady, in_force = self.steady, demand.limit - known.timeline.parked
-        used = demand.unmet and in_force >= int(self.slots)
-        self.slots = min(self.slots, max(steady.slots, in_force))  # max_step may have held it back
-        calls = self.calls = self.calls.pooled_with(cohort) if self.calls else cohort
-        delay = calls.delay_over(known.baseline)
-        allowed = known.allowance(self.slots, delay.error, demand.waiting)
-        if delay.value < CALM * allowed and used and self.slots < demand.max_limit:
-            steady.slots, self.before = self.slots, calls
-            self.step_up(known, demand, CLIMB if self.is_trial else FURTHER_CLIMB)
-            return None
-        if delay.value < allowed:
-            return self.slots
-        if used and self.is_trial:
-            rise, most = calls.delay_over(self.before), (self.slots / steady.slots) ** PAYS - 1
-            if OWN_RISE + rise.error < rise.value < most - rise.error:
-                known.baseline = self.before  # slower than unloaded, but worth it
-                steady.slots, steady.trials, self.before = self.slots, TRIALS, calls
-                self.step_up(known, demand)
-                return None
-            if rise.value < most and len(calls.latencies) < CLIMB_CALLS:
-                return None
-            steady.trials -= 1
-        return max(steady.slots, self.slots * (1 + allowed) / (1 + delay.value))
-
-
-def _step_calls(slots: float) -> float:
+def step_calls(slots: float) -> float:
     return max(FEWEST_CALLS, min(MOST_CALLS, slots))

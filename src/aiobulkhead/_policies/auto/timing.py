@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from ..._types import Outcome
-from .estimates import STRAGGLER, Cohort, Throughput, typical
+from .estimates import RESOLUTION, STRAGGLER, Cohort, Throughput, typical
 
 COHORT = 16  # calls; fewer are noisier, and more are late to show a queue
 # A cohort is settled once this share of it at most is unanswered, and those calls have taken
 # OVERDUE times as long as most. Settling sooner makes it look quick; later slows every decision.
 UNANSWERED, OVERDUE = 0.1, 2
-RESOLUTION = 2e-4  # seconds added to each call time; less takes the runtime's jitter for a queue
 CALL_TIME_CALLS = 64  # over which the mean call time is taken; fewer are noisy, more lag
 # A call is parked, like a long poll or one that was lost, once a call that began this many call
 # times after it has succeeded. Fewer takes a heavy tail for parked; more leaves the limit short.
 PARKED = 10
+# The same under a backlog, whose dips make up for any load that goes uncounted. More leaves the
+# dependency idle while slots wait for a slow replica.
+PARKED_IN_BACKLOG = 1.6
 
 _began = attrgetter("began")
 
@@ -58,13 +60,14 @@ class Timeline:
 
     __slots__ = (
         *("_ended", "_forgotten", "_parked_before", "_successes", "call_time", "calls"),
-        *("cursor", "parked", "stream_time", "throughput", "timed_out_at"),
+        *("backlog_time", "cursor", "parked", "stream_time", "throughput", "timed_out_at"),
     )
 
     def __init__(self) -> None:
         self.calls: Sequence[Sample] = ()  # those in flight too, from `read` until `rest`
         self.cursor = -math.inf  # the next cohort is of calls that began after this
         self.call_time = 0.0  # mean seconds for which a success has held its slot of late
+        self.backlog_time = 0.0  # the same with no stragglers, while a backlog is being steered
         self.stream_time = 0.0  # until there is a success, the mean age of the open streams
         self.throughput = Throughput()
         self.parked = 0  # calls in flight that put no load on the dependency
@@ -105,6 +108,9 @@ class Timeline:
         end = self._index_after(max(until, self.calls[end - 1].began))
         return _cohort(self.calls[start:end], unloaded)
 
+    def count_unread(self) -> int:
+        return len(self.calls) - self._index_after(self.cursor)
+
     def take(self, cohort: Cohort) -> None:
         self.cursor = cohort.last_began
 
@@ -128,7 +134,9 @@ class Timeline:
         held = sum([call.held + RESOLUTION for call in successes])
         self.call_time += (held - calls * self.call_time) / self._successes
         self.throughput.add(calls, successes[0].began, last.began + last.held)
-        overtaken = max([c.began - PARKED * max(c.held, self.call_time) for c in successes])
+        lead = PARKED_IN_BACKLOG if self.backlog_time else PARKED
+        call_time = self.backlog_time or self.call_time
+        overtaken = max([c.began - lead * max(c.held, call_time) for c in successes])
         self._parked_before = max(self._parked_before, overtaken)
 
     def _index_after(self, time: float) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from .alarm import CreepDetector, pile_up
+from .alarm import Suspicion, pile_up
 from .demand import Demand
 from .estimates import Cohort, Estimate, Usual
 from .knowledge import SAME, Knowledge
@@ -14,13 +14,13 @@ from .timing import COHORT
 
 HEADROOM, SPARE = 2.5, 4  # an open limit is HEADROOM x the peak + SPARE; less refuses bursts
 BLIND = 128  # slots that are added while no call succeeds; fewer refuse bursts, more let calls hang
-GROWTH = 1.5  # slots that each call with no wait adds for a backlog; more overshoots its knee
+GROWTH = 1.25  # slots that each call with no wait adds for a backlog; more overshoots its knee
 # Calls that began within this part of a call time are one wave, and show the latency at its size.
 # More grows the limit on the word of calls that ran almost alone.
 WAVE = 0.2
 # Call times for which there is no usual traffic to compare with. Fewer take an overload at the
 # start for normal; more search a healthy dependency whose latency doubles early on.
-YOUTH = 60
+YOUTH = 50
 # While callers wait, a search refuses nobody, so this delay is enough for one. Less searches after
 # larger requests; more lets a job run far above the knee.
 RISE = 0.3
@@ -28,8 +28,10 @@ RISE = 0.3
 BACKLOG = 20
 # Growth by this factor with no change in latency proves that a first wave did not queue. Less takes
 # a fleet's queue for the baseline; more searches a healthy dependency.
-PROOF = 2.0
+PROOF = 2.4
 FALL = 0.25  # a fall by this part shows that it did; less searches after a slow first handshake
+
+ROSE = Suspicion("latency rose while callers waited")
 
 
 @dataclass(slots=True)
@@ -78,9 +80,8 @@ class Open:
     headroom: Headroom
     young_until: float = -math.inf
     first_wave: FirstWave | None = None
-    suspicion: str | None = None  # why it would search for the knee, as of the last step
+    suspicion: Suspicion | None = None  # why it would search for the knee, as of the last step
     latest: Cohort | None = None
-    creep: CreepDetector = field(default_factory=CreepDetector)
     peers: PeerDetector = field(default_factory=PeerDetector)
 
     @staticmethod
@@ -110,7 +111,7 @@ class Open:
         if self.suspicion and self.latest:
             known.baseline, self.first_wave = self.latest, None
 
-    def _judge(self, cohort: Cohort, known: Knowledge, demand: Demand) -> str | None:
+    def _judge(self, cohort: Cohort, known: Knowledge, demand: Demand) -> Suspicion | None:
         self.latest = cohort
         if cohort.first_began <= known.baseline.first_began:
             self._settle_baseline(cohort, known, demand)
@@ -118,15 +119,15 @@ class Open:
         delay = cohort.delay_over(known.baseline)
         _learn(cohort, delay, known)
         if delay.low > RISE and self._had_backlog(known, demand):
-            return "latency rose while callers waited"
+            return ROSE
         if self.first_wave:
             if self.first_wave.queued(delay, demand):
-                return "the first calls may have queued"
+                return Suspicion("the first calls may have queued")
             if demand.now > self.young_until or self.first_wave.is_cleared(cohort, delay, demand):
                 self.first_wave = None
         if demand.waiting:
             self.headroom.grow(GROWTH * len(cohort.latencies), demand)
-        return "latency keeps rising" if self.creep.sees_queue(delay) else None
+        return None
 
     def _settle_baseline(self, first: Cohort, known: Knowledge, demand: Demand) -> None:
         """Warming up ended when half of these calls had been answered. Now the rest are known."""
@@ -135,15 +136,15 @@ class Open:
         if demand.waiting and first.last_began - first.first_began < WAVE * first.call_time:
             self.headroom.grow(GROWTH * len(first.latencies), demand)
 
-    def _judge_unsettled(self, known: Knowledge, demand: Demand) -> str | None:
+    def _judge_unsettled(self, known: Knowledge, demand: Demand) -> Suspicion | None:
         """A queue shows in the ages of calls long before they end."""
         timeline, baseline = known.timeline, known.baseline
         if self.first_wave and timeline.timed_out_at > -math.inf:
-            return "the first calls are timing out"
+            return Suspicion("the first calls are timing out")
         if baseline.settled and self._had_backlog(known, demand):
             pending = timeline.next(COHORT, baseline.call_time)
             if pending and pending.delay_over(baseline).low > RISE:
-                return "latency rose while callers waited"
+                return ROSE
         young = demand.now < self.young_until
         return pile_up(known, demand.now, demand.in_flight - timeline.parked, young)
 

@@ -1,7 +1,4 @@
-"""The one experiment: lower the limit until calls stop queueing, and see how long they then take.
-
-A search for the knee and a dip that renews the baseline differ only in where they start.
-"""
+"""The search: lower the limit until calls stop queueing, and see how long they then take."""
 
 from __future__ import annotations
 
@@ -12,34 +9,28 @@ from typing import NamedTuple
 
 from .demand import Demand
 from .estimates import Cohort
-from .knowledge import SAME, Knowledge
+from .knowledge import SAME, Knowledge, normal_margin
 from .timing import COHORT
 
-# Calls that are timed at each level, and at a level of 1. Fewer are noisy; more keep the limit down
-# for longer.
-LEVEL_CALLS, SINGLE_CALLS = 8, 5
+LEVEL_CALLS = 6  # that are timed at each level; fewer are noisy, more keep the limit down
 STEP_DOWN = 0.5  # each level is this part of the last; more is slow, less idles the dependency
 # Calls still queue if latency fell by this power of the cut in the limit: at 1, throughput was
 # unchanged. Less goes needlessly deep on a batching server; more stops above the knee.
 SATURATED = 0.7
 # After a deep cut, they queue if the knee is within this factor; more goes too deep.
 NEAR_KNEE = 1.4
-# Latency is normal within this many standard errors of SAME, but never beyond NORMAL_AT_MOST more.
-# Less keeps changing the baseline; more takes a queue for normal.
-NORMAL_ERRORS, NORMAL_AT_MOST = 1.5, 0.4
 # Two measurements agree within this factor. Less repeats them for long; more takes a pile-up that
 # is still draining for the baseline.
 AGREE = 1.5
 # With no baseline to trust, one measurement will do if latency fell by CLEAR_FALL and the level has
 # CLEAR_SLOTS. Less takes a fleet's draining queue for the baseline; more slows a small job.
-CLEAR_FALL, CLEAR_SLOTS = 3, 3
+CLEAR_FALL, CLEAR_SLOTS = 4, 3
 
 
 class Verdict(Enum):
     NORMAL = auto()  # calls took as long as the baseline
     FASTER = auto()  # they met no queue, and took less
     SLOWER = auto()  # they met no queue, and took longer
-    DOUBTFUL = auto()  # they took longer in a scheduled dip, which other processes may have missed
 
 
 class Level(NamedTuple):
@@ -48,15 +39,15 @@ class Level(NamedTuple):
 
 
 @dataclass(slots=True)
-class Experiment:
+class Search:
     slots: float
     reason: str
     began: float  # only calls that began after this are timed
-    concurrency: float  # before the experiment
+    concurrency: float  # before the search
     trusts_baseline: bool = True
-    until: float = -math.inf  # a scheduled dip lasts at least this long
-    throughput: float = math.inf  # successes a second, before a search
-    levels: list[Level] = field(default_factory=list)  # the first is from before the experiment
+    after_surge: bool = False
+    throughput: float = math.inf  # successes a second, before it
+    levels: list[Level] = field(default_factory=list)  # the first is from before the search
 
     @property
     def calls(self) -> Cohort:
@@ -93,8 +84,7 @@ class Experiment:
     def step(self, known: Knowledge, demand: Demand) -> Verdict | None:
         timeline = known.timeline
         timeline.cursor = max(timeline.cursor, self.began)
-        size = SINGLE_CALLS if self.slots == 1 else max(LEVEL_CALLS, self.slots / 2)
-        if demand.now < self.until or not (calls := known.next_cohort(size, self.until)):
+        if not (calls := known.next_cohort(max(LEVEL_CALLS, self.slots / 2))):
             return None
         if not self.levels:
             self.levels.append(
@@ -112,18 +102,11 @@ class Experiment:
         delay, fall = calls.delay_over(known.baseline), 1 + above.calls.delay_over(calls).value
         can_lower, cut = self.slots > demand.min_limit, above.concurrency / self.slots
         saturated = can_lower and cut > 1 and fall > cut / min(cut ** (1 - SATURATED), NEAR_KNEE)
-        margin = SAME + min(NORMAL_AT_MOST, NORMAL_ERRORS * delay.error)
+        margin = normal_margin(delay)
         if self.trusts_baseline and -(SAME if saturated else margin) < delay.value < margin:
             return Verdict.NORMAL
         if saturated:
             self._lower(known, demand, "calls still queue")
-            return None
-        if delay.value > 0 and self.until > -math.inf and len(self.levels) == 2:
-            return Verdict.DOUBTFUL
-        # Another client's queue does not answer to our limit at once. So a higher baseline is only
-        # believed at a level that has had no queue before.
-        if can_lower and delay.value > margin and self.slots > known.unloaded_slots + 0.5:
-            self._lower(known, demand, "calls are still slow", known.unloaded_slots)
             return None
         clear = self.slots >= CLEAR_SLOTS and fall > CLEAR_FALL
         if delay.value <= 0 and (self.trusts_baseline or clear):
@@ -132,6 +115,6 @@ class Experiment:
             return Verdict.SLOWER if delay.value > 0 else Verdict.FASTER
         return None
 
-    def _lower(self, known: Knowledge, demand: Demand, why: str, most: float = math.inf) -> None:
-        self.slots = max(demand.min_limit, round(min(most, STEP_DOWN * self.slots)))
+    def _lower(self, known: Knowledge, demand: Demand, why: str) -> None:
+        self.slots = max(demand.min_limit, round(STEP_DOWN * self.slots))
         self.reason, known.timeline.cursor = f"{why}: trying a lower limit", demand.now
