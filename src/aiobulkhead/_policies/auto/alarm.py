@@ -21,9 +21,13 @@ LATE = 0.85
 # recent ones too. Fewer let a newcomer get used to its own queue; more blame requests that grow.
 INFANT = 12
 YOUNG_LATE = 0.3  # likewise at the start; more lets a newcomer take a fleet's whole capacity
+YOUNG_FEWEST = 8  # calls in flight, for that; fewer cut a trickle of slow calls to one at a time
 # After this many it is stalled, which needs no second sign. Fewer searches when a route has only
 # become longer; more lets calls pile up in a hang or a slowdown.
 STALLED = 7.0
+# A stream waits only for its first chunk, so the rest of it counts this much towards that. More lets
+# a mild overload build; less searches behind a longer route.
+STREAM_WEIGHT = 0.6
 JITTER = 0.02  # seconds added to both; less takes a pause of the process for a queue, more is late
 # Calls in a row that must be late, and stalled. Fewer happen by chance when some requests are
 # large; more are long in coming to one process of a fleet.
@@ -50,12 +54,13 @@ def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> Suspic
         return None
     risen = _if_slower(timeline, usual.latency + lateness * usual.call_time, count, now)
     infant = known.started_busy and now < baseline.last_began + INFANT * call_time
-    if young and (risen or infant):
+    if young and (risen or infant) and in_flight >= YOUNG_FEWEST:
         return Suspicion("latency has been rising since the first calls")
     if in_flight > RELAPSE * known.proven_slots + RELAPSE_SPARE:
         return Suspicion("calls are slow at a load that has made them queue before")
-    stalled = baseline.latency + STALLED * call_time
-    if _if_slower(timeline, stalled, max(FEWEST_STALLED, in_flight // 8), now):
+    unloaded = baseline.latency + STREAM_WEIGHT * max(0.0, call_time - baseline.latency)
+    stalled = baseline.latency + STALLED * unloaded
+    if _if_slower(timeline, stalled, max(FEWEST_STALLED, in_flight // 20), now):
         return Suspicion(f"calls take over {stalled * 1000:,.0f} ms, far longer than normal")
     if any(call.timed_out for call in calls):
         return Suspicion("calls are slow, and some time out")

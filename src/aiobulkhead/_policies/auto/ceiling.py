@@ -149,7 +149,9 @@ class Recovery:
             self.target = min(REBOUND * self.good, self.kept or math.inf) if self.down else 0.0
             self.spell_began, self.down = None, False
         self.kept += 1
-        return max(0.0, min(self.target - slots, max(1, self.target / REBOUND_CALLS)))
+        # A dependency that went on serving some calls has a quota, which a leap would flood.
+        leap = self.target / REBOUND_CALLS if self.kept == math.inf else 1
+        return max(0.0, min(self.target - slots, max(1, leap)))
 
 
 @dataclass(slots=True)

@@ -67,7 +67,7 @@ class Steady:
     @staticmethod
     def begin(slots: float, reason: str, demand: Demand, eager: bool = False) -> Steady:
         """If `eager`, one calm step is enough for a climb."""
-        calm = CALM_STEPS - 1 if eager and not demand.waiting else 0
+        calm = CALM_STEPS - 1 if eager else 0
         return Steady(slots, reason, slots, slots, demand.now, demand.wall, calm=calm)
 
     def note_demand(self, known: Knowledge, demand: Demand) -> None:
