@@ -120,7 +120,8 @@ def test_a_call_that_later_ones_have_overtaken_is_parked(overtaken_by, backlog_t
         (5, 1, False, 1, "queue before"),
         (3, 10, False, math.inf, "the usual traffic"),
         (math.inf, 1, False, math.inf, "far longer than normal"),
-        (3, 1, True, math.inf, "since the first calls"),
+        (10, 1, True, math.inf, "since the first calls"),
+        (3, 1, True, math.inf, None),  # too few in flight to be a pile-up
     ],
 )
 def test_a_pile_up_takes_a_second_sign_beside_latency(latency, rate, young, proven, sign):

@@ -25,8 +25,8 @@ YOUNG_FEWEST = 8  # calls in flight, for that; fewer cut a trickle of slow calls
 # After this many it is stalled, which needs no second sign. Fewer searches when a route has only
 # become longer; more lets calls pile up in a hang or a slowdown.
 STALLED = 7.0
-# A stream waits only for its first chunk, so the rest of it counts this much towards that. More lets
-# a mild overload build; less searches behind a longer route.
+# A stream waits only for its first chunk, so the rest of it counts this much towards that. More
+# lets a mild overload build; less searches behind a longer route.
 STREAM_WEIGHT = 0.6
 JITTER = 0.02  # seconds added to both; less takes a pause of the process for a queue, more is late
 # Calls in a row that must be late, and stalled. Fewer happen by chance when some requests are
