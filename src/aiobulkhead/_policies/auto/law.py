@@ -270,7 +270,8 @@ class LatencyLaw:
 
     def _search_below(self, steady: Steady, calls: Cohort, why: str, demand: Demand) -> None:
         """`calls` were made at the steady limit."""
-        slots, high = max(demand.min_limit, round(HALF * steady.slots)), round(steady.slots)
+        high = round(steady.slots)
+        slots = max(demand.min_limit, min(round(HALF * steady.slots), self._slots))
         reason, levels = f"{why}: trying a lower limit", [Level(high, calls)]
         self._state = Search(slots, reason, demand.now, high, levels=levels)
 
