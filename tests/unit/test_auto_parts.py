@@ -254,6 +254,18 @@ def test_a_backlog_dips_deeper_when_calls_vary_or_queue(baseline, delay, depth):
     assert backlog.dip_depth(backlog.aim(30, known), delay) == pytest.approx(depth, abs=0.02)
 
 
+@pytest.mark.parametrize(("before", "move"), [(1.0, Move.CLIMB), (1.25, None)])
+def test_a_backlog_climbs_straight_after_a_dip_that_showed_no_queue(before, move):
+    known, steady = knowing(), Steady.begin(20, "", BACKLOG)
+    steady.note_demand(known, BACKLOG)
+    steady.recent = cohort(before)
+    steady.end_dip(Dip(20, 20, 15, NOW), cohort(1), known, BACKLOG)
+    feed(known, 1, calls=32)
+    demand = replace(BACKLOG, now=NOW + 5, limit=round(steady.slots))
+    steady.note_demand(known, demand)
+    assert steady.step(known, demand) is move
+
+
 def test_a_dip_ends_on_time_and_is_judged_when_its_calls_have_ended():
     known, dip = knowing(), Dip(20, 20, 12, timed_until=NOW + 2)
     for now, slots in (NOW + 2.2, 12), (NOW + 2.6, 20):

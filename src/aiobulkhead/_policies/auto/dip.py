@@ -14,6 +14,7 @@ FEWEST_TIMED = 3  # calls; fewer show nothing, and more keep a small process dow
 # Call times for which the limit stays down after the last timed call began. Fewer let the calls
 # that come back slow the timed ones; more idle the dependency.
 LINGER = 0.5
+NO_QUEUE = 0.5  # there was none if latency fell by under this share of the cut; more excuses one
 STILL_QUEUED = 0.85  # calls did if latency fell by this share of the cut; less searches by chance
 
 
@@ -27,6 +28,10 @@ class Fall(NamedTuple):
     def share(self) -> Estimate:
         """By Little's law, 1 if the slots taken away added no throughput, and 0 if none queued."""
         return Estimate(self.latency.value / self.cut, self.latency.error / self.cut)
+
+    @property
+    def shows_no_queue(self) -> bool:
+        return self.share.value + self.share.error < NO_QUEUE
 
 
 @dataclass(slots=True)

@@ -31,8 +31,7 @@ UNUSED = 16
 # healthy calls after a false alarm; fewer leave a limit that is seldom reached too high.
 BUSY = 2
 DEPTH = 0.62  # of a dip, with no backlog; deeper idles the dependency, shallower still queues
-NO_QUEUE = 0.5  # there was none if latency fell by under this share of a dip; more gets used to one
-STALE = 0.1  # the baseline is then stale if the dip is this much slower; more starves the limit
+STALE = 0.1  # the baseline is, if calls with no queue are this much slower; more starves the limit
 # Dips in a row that must agree on that, if the delay could be other processes' queue. Fewer let a
 # fleet's baselines creep up; more starve the limit behind a longer route.
 DOUBTS = 3
@@ -121,6 +120,7 @@ class Steady:
             self._renew_baseline(calls, delay, fall, known)
         elif fall:
             self._correct(backlog.miss(fall, backlog.aim(self.slots, known)), demand)
+            self.calm = CALM_STEPS - 1 if fall.shows_no_queue else 0
             same = delay.low < 0 < delay.high
             known.baseline = known.baseline.pooled_with(calls) if same else calls
         self.anchor = self.slots
@@ -159,7 +159,7 @@ class Steady:
     def _renew_baseline(
         self, calls: Cohort, delay: Estimate, fall: Fall | None, known: Knowledge
     ) -> None:
-        no_queue = fall is not None and fall.share.value + fall.share.error < NO_QUEUE
+        no_queue = fall is not None and fall.shows_no_queue
         self.doubts = self.doubts + 1 if no_queue and delay.value > STALE else 0
         if self.doubts >= DOUBTS or (self.doubts and not calls.is_shifted_from(known.baseline)):
             # What looked like a queue was none, so undo the cuts that it caused.
@@ -175,7 +175,7 @@ class Steady:
 
     def _correct(self, miss: Estimate, demand: Demand) -> None:
         factor = backlog.correction(miss)
-        self.slots, self.calm = demand.bounded(self.slots * factor), 0
+        self.slots = demand.bounded(self.slots * factor)
         self.trust = self.trust + 1 if backlog.is_on_target(miss) else 0
         added = "still add to" if factor > 1 else "add little to"
         self.reason = f"the dip showed that the last slots {added} throughput"
