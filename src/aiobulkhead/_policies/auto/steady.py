@@ -120,7 +120,7 @@ class Steady:
             self._renew_baseline(calls, delay, fall, known)
         elif fall:
             self._correct(backlog.miss(fall, backlog.aim(self.slots, known)), demand)
-            self.calm = CALM_STEPS - 1 if fall.shows_no_queue else 0
+            self.calm = CALM_STEPS - 1 if fall.shows_no_queue and not self.trust else 0
             same = delay.low < 0 < delay.high
             known.baseline = known.baseline.pooled_with(calls) if same else calls
         self.anchor = self.slots
