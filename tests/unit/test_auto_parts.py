@@ -134,6 +134,15 @@ def test_a_pile_up_takes_a_second_sign_beside_latency(latency, rate, young, prov
     assert found is None if sign is None else sign in found.reason
 
 
+def test_calls_that_began_before_the_limit_opened_are_no_surge():
+    known = knowing()
+    known.usual.resume(NOW + 20)
+    known.usual.add(Cohort([1] * 4, 1, NOW - 20, NOW - 16))
+    known.timeline.read([Sample(NOW - n, 3, 3) for n in range(3, 15)], [])
+    known.timeline.cursor = NOW
+    assert pile_up(known, NOW, 0, young=False) is None
+
+
 @pytest.mark.parametrize(
     ("before", "latencies", "verdict", "slots"),
     [

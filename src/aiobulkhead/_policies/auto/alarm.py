@@ -70,11 +70,11 @@ def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> Suspic
 def _surge(known: Knowledge, late: Sequence[Sample]) -> Suspicion | None:
     """A sharp one shows in the late calls alone, and a milder one over a longer spell."""
     spells = [Spell(late[0].began, known.usual.rate, len(late))]
-    # It is counted up to the last call, since a pool of callers sends no more while they all wait.
-    now = max(late[-1].began, late[0].began + known.baseline.call_time)
     if busy := known.usual.busy_spell:
         spells.append(replace(busy, calls=busy.calls + known.timeline.count_unread()))
     for spell in spells:
+        # It is counted up to the last call, since a pool of callers sends no more while all wait.
+        now = max(late[-1].began, spell.began + known.baseline.call_time)
         if spell.is_surge(now):
             times = spell.calls / spell.expected(now)
             return Suspicion(f"latency has risen with {times:.1f}x the usual traffic", True)
