@@ -80,7 +80,6 @@ class Steady:
 
     def step(self, known: Knowledge, demand: Demand) -> Move | None:
         while cohort := known.next_under_limit(step_calls(self.slots)):
-            self.jumps.before = self.recent or self.jumps.before
             if self.has_backlog and self.jumps.sees_jump(cohort):
                 return Move.RETEST
             delay = cohort.delay_over(known.baseline)
@@ -139,6 +138,7 @@ class Steady:
             known.baseline, self.trust, self.recent = cohort, 0, None
             self.may_climb = not self.has_backlog
         self.recent = self.recent.pooled_with(cohort, RECENT_CALLS) if self.recent else cohort
+        self.jumps.before = self.recent  # which it keeps through dips and climbs
 
     def _steer(
         self, calls: int, delay: float, allowed: float, known: Knowledge, demand: Demand
