@@ -11,12 +11,12 @@ from aiobulkhead._policies.auto.alarm import pile_up
 from aiobulkhead._policies.auto.ceiling import Ceiling
 from aiobulkhead._policies.auto.climb import Climb, Retest
 from aiobulkhead._policies.auto.demand import Demand
-from aiobulkhead._policies.auto.dip import Dip, Fall
-from aiobulkhead._policies.auto.estimates import Cohort, Estimate, Throughput, Usual
+from aiobulkhead._policies.auto.dip import Dip, depth
+from aiobulkhead._policies.auto.estimates import Cohort, Effect, Estimate, Level, Throughput, Usual
 from aiobulkhead._policies.auto.knowledge import Knowledge
 from aiobulkhead._policies.auto.lane import Lane
 from aiobulkhead._policies.auto.peers import dip_began, period
-from aiobulkhead._policies.auto.search import Level, Search, Verdict
+from aiobulkhead._policies.auto.search import Search, Verdict
 from aiobulkhead._policies.auto.steady import Move, Steady
 from aiobulkhead._policies.auto.timing import Sample, Timeline
 
@@ -37,6 +37,17 @@ def varied(times=1.0, plus=0.0):
 
 def knowing(latency=1.0):
     return Knowledge(0.25, Timeline(), cohort(latency), Usual(cohort(latency)))
+
+
+def holding(slots, demand=DEMAND):
+    known = knowing()
+    steady = Steady.begin(slots, "", known, demand)
+    steady.note_demand(known, demand)
+    return known, steady
+
+
+def dip_to(low, steady):
+    return Dip(low, "", steady, round(steady.slots), low, timed_until=NOW + 2)
 
 
 def feed(known, latency, calls=8, outcome=Outcome.SUCCESS):
@@ -82,6 +93,12 @@ def test_a_mild_surge_shows_over_many_cohorts(rate, surge):
         began, now = now, now + 16 / rate
         usual.add(Cohort([1] * 16, 1, began, now))
     assert bool(usual.busy_spell and usual.busy_spell.is_surge(now)) is surge
+
+
+@pytest.mark.parametrize(("latency", "gain"), [(1, 2), (1.25, 1.6), (2, 1), (4, 0.5)])
+def test_twice_the_slots_add_the_throughput_that_latency_does_not_take(latency, gain):
+    effect = Effect.between(Level(20, cohort(latency)), Level(10, cohort(1)))
+    assert math.exp(effect.throughput) == pytest.approx(gain)
 
 
 def test_throughput_counts_from_when_the_first_call_began():
@@ -159,7 +176,7 @@ def test_a_search_goes_down_until_calls_stop_queueing(before, latencies, verdict
     search.levels.append(Level(32, cohort(before)))
     for step, latency in enumerate(latencies):
         feed(known, latency)
-        found = search.step(known, replace(DEMAND, now=NOW + 10 * (step + 1)))
+        found = search.measure(known, replace(DEMAND, now=NOW + 10 * (step + 1)))
     assert (found, search.slots) == (verdict, slots)
 
 
@@ -167,8 +184,34 @@ def test_calls_that_time_out_never_become_the_baseline():
     known, search = knowing(), Search(1, "", NOW, 32)
     for _ in range(3):
         feed(known, 30, outcome=Outcome.OVERLOAD)
-        assert search.step(known, replace(DEMAND, now=known.timeline.cursor + 5)) is None
+        assert search.measure(known, replace(DEMAND, now=known.timeline.cursor + 5)) is None
     assert len(search.levels) == 4
+
+
+@pytest.mark.parametrize(
+    ("search", "before", "during", "demand", "reason", "is_baseline"),
+    [
+        ({}, varied(plus=2), varied(plus=2), DEMAND, "load is not its cause", True),
+        ({}, varied(plus=9), varied(plus=9), DEMAND, "load is not its cause", True),
+        ({}, varied(plus=12), varied(plus=9), DEMAND, "the usual load", False),  # it is draining
+        ({}, varied(times=10), varied(times=10), DEMAND, "the usual load", False),
+        ({}, varied(times=10), varied(times=10), BACKLOG, "unloaded", True),
+        ({}, varied(times=9), varied(times=3), DEMAND, "unloaded", True),
+        ({"after_surge": True}, varied(plus=2), varied(plus=2), DEMAND, "the usual load", False),
+        ({"trusts_baseline": False}, varied(times=3), varied(times=3), DEMAND, "unloaded", False),
+        (
+            {"trusts_baseline": False, "concurrency": 150},
+            *(varied(times=3), varied(times=3), DEMAND, "load is not its cause", True),
+        ),
+    ],
+)
+def test_slower_calls_are_the_new_baseline_unless_others_may_keep_up_a_queue(
+    search, before, during, demand, reason, is_baseline
+):
+    known = replace(knowing(), baseline=varied())
+    search = replace(Search(3, "", NOW, 20, levels=[Level(20, before), Level(3, during)]), **search)
+    assert reason in search.conclude(Verdict.SLOWER, known, demand).reason
+    assert (known.baseline is during) is is_baseline
 
 
 def test_the_knee_is_where_the_most_got_done():
@@ -186,7 +229,7 @@ def test_the_knee_is_where_the_most_got_done():
     ],
 )
 def test_the_steady_limit_follows_the_delay(latency, steps, move, least, most):
-    known, steady = knowing(), Steady.begin(20, "", DEMAND)
+    known, steady = holding(20)
     for _ in range(steps):
         feed(known, latency, calls=round(steady.slots))
         demand = replace(DEMAND, now=NOW + 100, limit=round(steady.slots))
@@ -197,7 +240,7 @@ def test_the_steady_limit_follows_the_delay(latency, steps, move, least, most):
 
 
 def test_a_backlog_keeps_its_limit_while_latency_drifts():
-    known, steady = knowing(), Steady.begin(20, "", DEMAND)
+    known, steady = holding(20, BACKLOG)
     for latency in 1.2, 1.3, 1.4, 1.5:
         feed(known, latency, calls=20)
         steady.note_demand(known, BACKLOG)
@@ -205,29 +248,40 @@ def test_a_backlog_keeps_its_limit_while_latency_drifts():
     assert steady.slots == 20
 
 
-@pytest.mark.parametrize(("latency", "slots"), [(1.0, None), (1.1, 29), (1.45, 22.7), (3, 20)])
-def test_a_climb_goes_on_until_calls_queue(latency, slots):
-    known, climb = knowing(), Climb(Steady.begin(20, "", DEMAND))
-    climb.step_up(known, DEMAND)
+@pytest.mark.parametrize(
+    ("latency", "demand", "state", "slots"),
+    [
+        (1.0, DEMAND, Climb, 42),
+        (1.1, DEMAND, Steady, 29),
+        (1.45, DEMAND, Steady, 22.7),
+        (3, DEMAND, Steady, 20),
+    ],
+)
+def test_a_climb_goes_on_until_calls_queue(latency, demand, state, slots):
+    known, steady = holding(20, demand)
+    climb = Climb.begin(steady, known, demand)
     feed(known, latency, calls=32)
-    assert climb.step(known, replace(DEMAND, limit=29)) == pytest.approx(slots, abs=0.2)
+    after = climb.step(known, replace(demand, limit=29))
+    assert (type(after), after.slots) == (state, pytest.approx(slots, abs=0.2))
 
 
 @pytest.mark.parametrize(
-    ("latencies", "slots", "may_queue"),
+    ("latencies", "state", "slots"),
     [
-        ([1.1], 20, False),  # chance
-        ([4, 4, 4], 80, False),  # a longer route
-        ([4, 8], 20, True),  # lost workers
-        ([4, 4, 8], 40, False),
+        ([1.1], Steady, 20),  # chance
+        ([4, 4, 4], Steady, 80),  # a longer route
+        ([4, 8], Search, 10),  # lost workers
+        ([4, 4, 8], Steady, 40),
     ],
 )
-def test_a_retest_keeps_the_steps_that_cost_no_latency(latencies, slots, may_queue):
-    known, retest = knowing(), Retest(Steady.begin(20, "", BACKLOG), 20, cohort(1))
+def test_a_retest_keeps_the_steps_that_cost_no_latency(latencies, state, slots):
+    known, steady = holding(20, BACKLOG)
+    retest = Retest.begin(steady, cohort(1))
     for latency in latencies:
         feed(known, latency, calls=80)
-        found = retest.step(known, replace(BACKLOG, now=known.timeline.cursor, limit=80))
-    assert (found, retest.may_queue) == (pytest.approx(slots), may_queue)
+        now = known.timeline.calls[-1].began
+        after = retest.step(known, replace(BACKLOG, now=now, limit=80))
+    assert (type(after), after.slots) == (state, pytest.approx(slots))
 
 
 @pytest.mark.parametrize(
@@ -250,45 +304,67 @@ def test_a_jump_is_a_large_rise_or_a_lasting_one(latencies, jump):
     ],
 )
 def test_a_backlog_moves_by_what_its_last_slots_added(share, error, least, most):
-    miss = backlog.miss(Fall(Estimate(0.4 * share, error), 0.4), aim=0.4)
+    miss = backlog.miss(Effect(0.4, Estimate(0.4 * share, error)), aim=0.4)
     assert least <= backlog.correction(miss) <= most
 
 
 @pytest.mark.parametrize(
-    ("baseline", "delay", "depth"),
-    [(cohort(1), 0.1, 0.82), (varied(), 0.1, 0.7), (cohort(1), 3, 0.5)],
+    ("slots", "demand", "baseline", "latency", "part"),
+    [
+        (30, BACKLOG, cohort(1), 1.1, 0.82),
+        (30, BACKLOG, varied(), 1.1, 0.7),
+        (30, BACKLOG, cohort(1), 4, 0.5),
+        (30, DEMAND, cohort(1), 1.1, 0.62),
+    ],
 )
-def test_a_backlog_dips_deeper_when_calls_vary_or_queue(baseline, delay, depth):
-    known = replace(knowing(), baseline=baseline)
-    assert backlog.dip_depth(backlog.aim(30, known), delay) == pytest.approx(depth, abs=0.02)
+def test_a_dip_is_deeper_when_calls_vary_or_queue_or_fail_fast(
+    slots, demand, baseline, latency, part
+):
+    known, steady = holding(slots, demand)
+    known.baseline, steady.recent = baseline, cohort(latency)
+    assert depth(steady, known) == pytest.approx(part, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("slots", "before", "during", "queued"),
+    [(20, 4, 2, True), (20, 2, 1, False), (20, 4, 4, False), (4, 4, 2, False)],
+)
+def test_calls_still_queue_if_a_dip_is_slow_and_yet_quicker_in_proportion(
+    slots, before, during, queued
+):
+    known, steady = holding(slots, BACKLOG)
+    steady.recent = cohort(before)
+    assert dip_to(slots // 2, steady).still_queued(cohort(during), known.baseline) is queued
 
 
 @pytest.mark.parametrize(("before", "move"), [(1.0, Move.CLIMB), (1.25, None)])
 def test_a_backlog_climbs_straight_after_a_dip_that_showed_no_queue(before, move):
-    known, steady = knowing(), Steady.begin(20, "", BACKLOG)
-    steady.note_demand(known, BACKLOG)
+    known, steady = holding(20, BACKLOG)
     steady.recent = cohort(before)
-    steady.end_dip(Dip(20, 20, 15, NOW), cohort(1), known, BACKLOG)
+    dip_to(15, steady).conclude(cohort(1), known, BACKLOG)
     feed(known, 1, calls=32)
     demand = replace(BACKLOG, now=NOW + 5, limit=round(steady.slots))
     steady.note_demand(known, demand)
     assert steady.step(known, demand) is move
 
 
+@pytest.mark.parametrize(("during", "moves"), [(1, True), (3, False)])
+def test_a_dip_in_which_latency_rose_says_nothing_of_the_limit(during, moves):
+    known, steady = holding(20, BACKLOG)
+    steady.recent = varied()
+    dip_to(15, steady).conclude(varied(times=during), known, BACKLOG)
+    assert (steady.slots > 20) is moves
+
+
 def test_a_dip_ends_on_time_and_is_judged_when_its_calls_have_ended():
-    known, dip = knowing(), Dip(20, 20, 12, timed_until=NOW + 2)
-    for now, slots in (NOW + 2.2, 12), (NOW + 2.6, 20):
-        known.timeline.read([], [Sample.in_flight(NOW + n, None, None, now) for n in range(3)])
+    known, steady = holding(20)
+    dip = dip_to(12, steady)
+    for now, slots in (NOW + 2.2, 12), (NOW + 2.9, 20):
+        calls = [Sample.in_flight(NOW + 0.1 + n, None, None, now) for n in range(3)]
+        known.timeline.read([], calls)
         assert (dip.step(known, replace(DEMAND, now=now)), dip.slots) == (None, slots)
     feed(known, 1)
-    assert dip.step(known, replace(DEMAND, now=NOW + 4))
-
-
-@pytest.mark.parametrize(
-    ("before", "during", "queued"), [(4, 2, True), (2, 1, False), (4, 4, False)]
-)
-def test_calls_still_queue_if_a_dip_is_slow_and_yet_quicker_in_proportion(before, during, queued):
-    assert Dip(20, 20, 10, NOW).still_queued(cohort(before), cohort(during), cohort(1)) is queued
+    assert dip.step(known, replace(DEMAND, now=NOW + 4)) is steady
 
 
 @pytest.mark.parametrize(
@@ -301,11 +377,11 @@ def test_calls_still_queue_if_a_dip_is_slow_and_yet_quicker_in_proportion(before
     ],
 )
 def test_cuts_that_did_not_lower_latency_are_undone(before, during, dips, restored):
-    known, steady = knowing(), Steady.begin(14, "", DEMAND)
+    known, steady = holding(14)
     known.baseline, known.good_slots = varied(), 20
     for _ in range(dips):
         steady.recent = before
-        steady.end_dip(Dip(14, 14, 7, NOW), during, known, DEMAND)
+        dip_to(7, steady).conclude(during, known, DEMAND)
     assert (steady.slots == 20) is (known.baseline is during) is restored
 
 

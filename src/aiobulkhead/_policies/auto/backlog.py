@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .dip import Fall
-from .estimates import Cohort, Estimate
+from .estimates import Cohort, Effect, Estimate
 from .knowledge import Knowledge
 
 # The limit settles where 10% more slots add this part of 10% to throughput. Less queues at a
@@ -19,8 +18,6 @@ ELASTICITY = 0.24
 # A dip takes away the delay that is allowed, plus NOISE times the spread of latencies, up to
 # MOST_NOISE. Less is lost in that spread; more leaves a longer queue.
 NOISE, MOST_NOISE = 0.4, 0.25
-SUSPECT = 0.7  # or this part of the delay that shows; less is slow to come down from a long queue
-DEEPEST, SHALLOWEST = 0.5, 0.82  # parts of the limit; deeper idles it, shallower shows too little
 GAIN = 1.4  # of the miss in one dip; less is slow to reach a batch size, more oscillates
 HALF_WEIGHT = 0.2  # a dip with this error counts half; more follows noise, less is slow in a fleet
 MOST_DOWN, MOST_UP = 0.75, 1.27  # factors, in one step; wider follows a change that came mid-dip
@@ -36,16 +33,15 @@ def aim(slots: float, known: Knowledge) -> float:
     return known.allowance(slots) + min(MOST_NOISE, NOISE * known.baseline.spread)
 
 
-def dip_depth(aim: float, delay: float) -> float:
-    """The part of the limit to dip to, given the `delay` over the last dip's calls."""
-    depth = math.pow(1 + max(aim, SUSPECT * delay), -1 / (1 - ELASTICITY))
-    return max(DEEPEST, min(SHALLOWEST, depth))
+def cut_for(delay: float) -> float:
+    """The part of the limit at which this `delay` should be gone, if the limit is about right."""
+    return math.pow(1 + delay, -1 / (1 - ELASTICITY))
 
 
-def miss(fall: Fall, aim: float) -> Estimate:
+def miss(dip: Effect, aim: float) -> Estimate:
     """Above 0 if latency fell by less than it should have, so that more slots would pay."""
-    expected = min((1 - ELASTICITY) * fall.cut, math.log1p(aim))
-    return Estimate(expected - fall.latency.value, fall.latency.error)
+    expected = min((1 - ELASTICITY) * dip.slots, math.log1p(aim))
+    return Estimate(expected - dip.latency.value, dip.latency.error)
 
 
 def correction(miss: Estimate) -> float:

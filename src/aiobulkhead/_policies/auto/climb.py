@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .demand import Demand
-from .estimates import Cohort
+from .dip import Dip
+from .estimates import Cohort, Effect, Level
+from .experiment import Experiment, skip_burst
 from .knowledge import SAME, Knowledge
+from .search import FEWEST_TO_SEARCH, Search
 from .steady import CALM, Steady, step_calls
 
 STEP_UP = 1.45  # the factor of each step; more overshoots the knee, less is slow
-BURST = 0.25  # call times after a step that are not timed; fewer take its own burst for a queue
 RETEST_CALLS = 6  # at the least, at each limit; fewer are noisy, more are slow in a fleet
 JUMP = 0.25  # a rise that is not surely more needs no retest; less has one process climb alone
 LONGEST_STEP = 2  # of a retest; more floods a server that has lost workers, less is slow
@@ -20,92 +22,114 @@ FREE, DOUBT = 0.25, 1.1
 
 
 @dataclass(slots=True)
-class Climb:
+class Climb(Experiment):
     """Calls take no longer than the baseline, so there may be room for more."""
 
     steady: Steady
-    slots: float = 0.0
-    reason = "there may be more capacity: trying a higher limit"
 
-    def step_up(self, known: Knowledge, demand: Demand) -> None:
-        self.slots = _step_up(self.steady, STEP_UP, known, demand)
+    @staticmethod
+    def begin(steady: Steady, known: Knowledge, demand: Demand) -> Climb:
+        slots = _step_up(steady, STEP_UP, known, demand)
+        return Climb(slots, "there may be more capacity: trying a higher limit", steady)
 
-    def step(self, known: Knowledge, demand: Demand) -> float | None:
-        """The slots to go on with, once the climb is over."""
+    def step(self, known: Knowledge, demand: Demand) -> Steady | Experiment | None:
+        steady = self.steady
+        if dip := Dip.if_due(steady, known, demand):
+            return dip
         if not (calls := known.next_under_limit(step_calls(self.slots))):
             return None
-        steady, in_force = self.steady, demand.limit - known.timeline.parked
-        used = _is_used(self.slots, known, demand)
-        self.slots = min(self.slots, max(steady.slots, in_force))  # max_step may have held it back
+        has_room = _has_room(self.slots, known, demand)
+        slots = min(self.slots, max(steady.slots, known.in_force(demand)))  # max_step may be lower
         delay = calls.delay_over(known.baseline)
-        allowed = known.allowance(self.slots, delay.error)
-        if delay.value < CALM * allowed and used and self.slots < demand.max_limit:
-            steady.slots = self.slots
-            self.step_up(known, demand)
-            return None
-        return max(steady.slots, self.slots * min(1, (1 + allowed) / (1 + delay.value)))
+        allowed = known.allowance(slots, delay.error)
+        if delay.value < CALM * allowed and has_room:
+            steady.slots = slots
+            return Climb.begin(steady, known, demand)
+        slots *= min(1, (1 + allowed) / (1 + delay.value))
+        return _go_on_from(max(steady.slots, slots), steady, known, demand)
 
 
 @dataclass(slots=True)
-class Retest:
+class Retest(Experiment):
     """A backlog's latency has jumped. If the cause is a longer route, more slots win it all back.
 
     That adds the same time to every call. So does a queue, which then grows with the first step up.
     """
 
     steady: Steady
-    slots: float
     earlier: Cohort  # calls from before the jump
     calls: Cohort | None = None  # since the jump, at limits that it has kept
     ratio: float = 1.0  # by which latency has risen further than the limit
     may_queue: bool = False  # the jump was real, and no step up has paid
-    reason = "calls take longer, perhaps for a longer route: trying a higher limit"
 
-    def step(self, known: Knowledge, demand: Demand) -> float | None:
-        """The slots to go on with, once the retest is over."""
+    @staticmethod
+    def begin(steady: Steady, earlier: Cohort) -> Retest:
+        reason = "calls take longer, perhaps for a longer route: trying a higher limit"
+        return Retest(steady.slots, reason, steady, earlier)
+
+    def step(self, known: Knowledge, demand: Demand) -> Steady | Experiment | None:
         size = max(RETEST_CALLS, self.slots)
+        calls = known.next_under_limit(size)
         if self.calls is None:
-            calls = known.next_under_limit(size)
             return None if calls is None else self._judge_jump(calls, known, demand)
-        factor = self.slots / self.steady.slots
-        free = factor**FREE - 1
-        if (calls := known.next_under_limit(size)) is None:
+        kept = Level(self.steady.slots, self.calls)
+        if calls is None:  # a queue shows in the ages of calls long before they end
             pending = known.timeline.next(size, known.baseline.call_time)
-            queued = pending is not None and pending.delay_over(self.calls).value > free
-            return self.steady.slots if queued else None
-        rise = calls.delay_over(self.calls)
-        if calls.timed_out or rise.value + DOUBT * rise.error > free:
-            return self.steady.slots
+            queued = pending and not _is_free(Effect.between(Level(self.slots, pending), kept), 0)
+            return self._conclude(known, demand) if queued else None
+        if calls.timed_out or not _is_free(Effect.between(Level(self.slots, calls), kept), DOUBT):
+            return self._conclude(known, demand)
+        self.ratio, self.may_queue = self.ratio * kept.slots / self.slots, False
         self.steady.slots, self.calls = self.slots, self.calls.pooled_with(calls)
-        self.ratio, self.may_queue = self.ratio / factor, False
-        return self._go_on(known, demand)
+        return self._try_more(known, demand)
 
-    def _judge_jump(self, calls: Cohort, known: Knowledge, demand: Demand) -> float | None:
+    def _judge_jump(
+        self, calls: Cohort, known: Knowledge, demand: Demand
+    ) -> Steady | Experiment | None:
         if calls.timed_out or not _is_used(self.slots, known, demand):
-            return self.slots
+            return self._conclude(known, demand)
         self.calls, jump = calls, calls.delay_over(self.earlier)
-        if jump.low < JUMP:
-            return self.slots
-        self.ratio, self.may_queue = 1 + jump.value, True
-        return self._go_on(known, demand) if calls.is_shifted_from(self.earlier) else self.slots
+        self.ratio, self.may_queue = 1 + jump.value, jump.low >= JUMP
+        if self.may_queue and calls.is_shifted_from(self.earlier):
+            return self._try_more(known, demand)
+        return self._conclude(known, demand)
 
-    def _go_on(self, known: Knowledge, demand: Demand) -> float | None:
-        has_room = self.slots < demand.max_limit and _is_used(self.slots, known, demand)
-        if self.ratio < 1 + SAME or not has_room:
-            return self.slots
+    def _try_more(self, known: Knowledge, demand: Demand) -> Steady | Experiment | None:
+        if self.ratio < 1 + SAME or not _has_room(self.slots, known, demand):
+            return self._conclude(known, demand)
         factor = max(STEP_UP, min(LONGEST_STEP, self.ratio))
         self.slots = _step_up(self.steady, factor, known, demand)
         return None
 
-
-def skip_burst(known: Knowledge, raised_at: float) -> None:
-    known.timeline.cursor = raised_at + BURST * known.baseline.call_time
+    def _conclude(self, known: Knowledge, demand: Demand) -> Steady | Experiment:
+        steady = _go_on_from(self.steady.slots, self.steady, known, demand)
+        if self.calls and self.may_queue and steady.slots >= FEWEST_TO_SEARCH:
+            return Search.below(steady, self.calls, "latency has jumped", demand)
+        if self.calls:
+            known.baseline = steady.jumps.before = self.calls
+            steady.trust = 0
+        return steady
 
 
 def _step_up(steady: Steady, factor: float, known: Knowledge, demand: Demand) -> float:
     skip_burst(known, demand.now)
-    return min(demand.max_limit, max(round(steady.slots) + 1, factor * steady.slots))
+    return demand.bounded(max(round(steady.slots) + 1, factor * steady.slots))
+
+
+def _go_on_from(slots: float, steady: Steady, known: Knowledge, demand: Demand) -> Steady:
+    steady.slots = steady.peak = slots
+    steady.calm, steady.reached_at, known.timeline.cursor = 0, demand.now, demand.now
+    steady.resume("a higher limit only makes calls queue", demand, may_climb=not steady.has_backlog)
+    return steady
+
+
+def _is_free(step: Effect, errors: float) -> bool:
+    return step.latency.value + errors * step.latency.error <= FREE * step.slots
 
 
 def _is_used(slots: float, known: Knowledge, demand: Demand) -> bool:
-    return demand.unmet and demand.limit - known.timeline.parked >= int(slots)
+    return demand.unmet and known.in_force(demand) >= int(slots)
+
+
+def _has_room(slots: float, known: Knowledge, demand: Demand) -> bool:
+    return slots < demand.max_limit and _is_used(slots, known, demand)

@@ -4,72 +4,134 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from . import backlog
 from .demand import Demand
-from .estimates import Cohort, Estimate
-from .knowledge import SAME, Knowledge
+from .estimates import Cohort, Effect, Level
+from .experiment import Experiment, skip_burst
+from .knowledge import SAME, Knowledge, normal_margin
+from .peers import DIP_CALL_TIMES
+from .search import FEWEST_TO_SEARCH, Search
+from .steady import CALM_STEPS, Steady
 
+DEPTH = 0.62  # of a service's limit; deeper idles the dependency, shallower lets baselines creep up
+# A backlog's dip takes away the delay that is aimed at, or this part of the delay that shows. Less
+# is slow to come down from a long queue.
+SUSPECT = 0.7
+DEEPEST, SHALLOWEST = 0.5, 0.82  # parts of its limit; deeper idles it, shallower shows too little
 FEWEST_TIMED = 3  # calls; fewer show nothing, and more keep a small process down after the others
 # Call times for which the limit stays down after the last timed call began. Fewer let the calls
 # that come back slow the timed ones; more idle the dependency.
 LINGER = 0.5
 NO_QUEUE = 0.5  # there was none if latency fell by under this share of the cut; more excuses one
 STILL_QUEUED = 0.85  # calls did if latency fell by this share of the cut; less searches by chance
-
-
-class Fall(NamedTuple):
-    """How latency answered to a cut in the limit. Both are measured as logarithms of ratios."""
-
-    latency: Estimate
-    cut: float
-
-    @property
-    def share(self) -> Estimate:
-        """By Little's law, 1 if the slots taken away added no throughput, and 0 if none queued."""
-        return Estimate(self.latency.value / self.cut, self.latency.error / self.cut)
-
-    @property
-    def shows_no_queue(self) -> bool:
-        return self.share.value + self.share.error < NO_QUEUE
+STALE = 0.1  # the baseline is, if calls with no queue are this much slower; more starves the limit
+# Dips in a row that must agree on that, if the delay could be other processes' queue. Fewer let a
+# fleet's baselines creep up; more starve the limit behind a longer route.
+DOUBTS = 3
+FEWEST_FOR_BASELINE = 8  # calls that replace it; fewer are noisy, and are pooled with it instead
 
 
 @dataclass(slots=True)
-class Dip:
+class Dip(Experiment):
     """It ends on time, so that processes stay in step, and is judged once its calls have ended."""
 
-    steady_slots: float  # that it goes back to
-    high: int  # as many of those as were in use
+    steady: Steady
+    high: int  # the steady slots that were in use
     low: int
     timed_until: float
     ends_at: float = math.inf  # known once enough calls have begun
     is_over: bool = False
 
-    @property
-    def slots(self) -> float:
-        return self.steady_slots if self.is_over else self.low
+    @staticmethod
+    def if_due(steady: Steady, known: Knowledge, demand: Demand) -> Dip | None:
+        if (began := steady.dip_began(known, demand)) is None:
+            return None
+        high = round(min(steady.slots, steady.peak))
+        low = max(demand.min_limit, min(high - 1, round(depth(steady, known) * high)))
+        known.timeline.cursor = max(began, demand.now)
+        until = began + DIP_CALL_TIMES * known.call_time
+        return Dip(low, "dipping, to see how much calls queue", steady, high, low, until)
 
-    @property
-    def reason(self) -> str:
-        return "the dip is over" if self.is_over else "dipping, to see how much calls queue"
-
-    def step(self, known: Knowledge, demand: Demand) -> Cohort | None:
-        """The calls that were timed, once they have settled."""
+    def step(self, known: Knowledge, demand: Demand) -> Steady | Search | None:
         if self.ends_at == math.inf:
             if (first := known.timeline.next(FEWEST_TIMED, known.call_time)) is None:
                 return None
             self.ends_at = max(self.timed_until, first.last_began) + LINGER * known.call_time
-        self.is_over = demand.now >= self.ends_at
-        return known.next_under_limit(FEWEST_TIMED, self.timed_until) if self.is_over else None
+        if demand.now < self.ends_at:
+            return None
+        self.is_over, self.slots, self.reason = True, self.steady.slots, "the dip is over"
+        if (calls := known.next_under_limit(FEWEST_TIMED, self.timed_until)) is None:
+            return None
+        if (before := self.steady.recent) and self.still_queued(calls, known.baseline):
+            return Search.below(self.steady, before, "calls queued even in a dip", demand)
+        self.conclude(calls, known, demand)
+        skip_burst(known, self.ends_at)
+        return self.steady
 
-    def still_queued(self, before: Cohort, during: Cohort, baseline: Cohort) -> bool:
-        """Whether the knee is surely below even the dip."""
-        fall = self.fall(before, during)
-        slow = during.delay_over(baseline).low > SAME
-        return slow and fall is not None and fall.share.low > STILL_QUEUED
+    def still_queued(self, calls: Cohort, baseline: Cohort) -> bool:
+        """Whether the knee is surely below even the dip, which steps would be slow to reach."""
+        effect = self._effect(calls)
+        if effect is None or self.high < FEWEST_TO_SEARCH:
+            return False
+        is_slow = calls.delay_over(baseline).low > SAME
+        return is_slow and effect.latency.low > STILL_QUEUED * effect.slots
 
-    def fall(self, before: Cohort | None, during: Cohort) -> Fall | None:
-        """None if the two cannot be compared."""
+    def conclude(self, calls: Cohort, known: Knowledge, demand: Demand) -> None:
+        steady, effect = self.steady, self._effect(calls)
+        steady.resume(self.reason, demand, may_climb=True)
+        if calls.timed_out:
+            return
+        if not steady.has_backlog:
+            self._renew_baseline(calls, effect, known)
+        elif effect:
+            self._correct(calls, effect, known, demand)
+        steady.anchor = steady.slots
+
+    def _effect(self, calls: Cohort) -> Effect | None:
+        """None if the calls cannot be compared with those before the dip."""
+        before = self.steady.recent
         if before is None or before.timed_out or self.high <= self.low:
             return None
-        return Fall(before.delay_over(during).as_log_ratio(), math.log(self.high / self.low))
+        return Effect.between(Level(self.high, before), Level(self.low, calls))
+
+    def _renew_baseline(self, calls: Cohort, effect: Effect | None, known: Knowledge) -> None:
+        steady, delay = self.steady, calls.delay_over(known.baseline)
+        no_queue = effect is not None and _shows_no_queue(effect)
+        steady.doubts = steady.doubts + 1 if no_queue and delay.value > STALE else 0
+        if steady.doubts >= DOUBTS or (steady.doubts and not calls.is_shifted_from(known.baseline)):
+            # What looked like a queue was none, so undo the cuts that it caused.
+            few = len(calls.latencies) < FEWEST_FOR_BASELINE
+            known.baseline = known.baseline.pooled_with(calls) if few else calls
+            steady.slots, steady.trust, steady.doubts = max(steady.slots, known.good_slots), 0, 0
+            steady.reason = "calls are slower at any limit: back to one that worked"
+        elif steady.doubts or delay.value >= normal_margin(delay):
+            steady.trust = 0
+        else:
+            known.bear_out(calls, delay)
+            steady.trust, known.good_slots = steady.trust + 1, steady.slots
+
+    def _correct(self, calls: Cohort, effect: Effect, known: Knowledge, demand: Demand) -> None:
+        steady, miss = self.steady, backlog.miss(effect, backlog.aim(self.steady.slots, known))
+        if effect.latency.high >= 0:  # no dip raises latency, so otherwise something else did
+            factor = backlog.correction(miss)
+            steady.slots = demand.bounded(steady.slots * factor)
+            added = "still add to" if factor > 1 else "add little to"
+            steady.reason = f"the dip showed that the last slots {added} throughput"
+        steady.trust = steady.trust + 1 if backlog.is_on_target(miss) else 0
+        steady.calm = CALM_STEPS - 1 if _shows_no_queue(effect) and not steady.trust else 0
+        delay = calls.delay_over(known.baseline)
+        known.baseline = known.baseline.pooled_with(calls) if delay.low < 0 < delay.high else calls
+
+
+def depth(steady: Steady, known: Knowledge) -> float:
+    """The part of the slots in use to dip to."""
+    if not steady.has_backlog:
+        return DEPTH
+    delay = steady.recent.delay_over(known.baseline).value if steady.recent else 0.0
+    to_remove = max(backlog.aim(steady.slots, known), SUSPECT * delay)
+    return max(DEEPEST, min(SHALLOWEST, backlog.cut_for(to_remove)))
+
+
+def _shows_no_queue(effect: Effect) -> bool:
+    return effect.latency.value + effect.latency.error < NO_QUEUE * effect.slots

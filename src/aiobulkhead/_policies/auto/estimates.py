@@ -102,6 +102,30 @@ class Cohort:
         return Cohort(latencies, call_time, self.first_began, newer.last_began)
 
 
+class Level(NamedTuple):
+    """Calls that were timed with so many in flight."""
+
+    slots: float
+    calls: Cohort
+
+
+class Effect(NamedTuple):
+    """What the slots between two levels did. Each figure is the logarithm of high over low."""
+
+    slots: float
+    latency: Estimate
+
+    @staticmethod
+    def between(high: Level, low: Level) -> Effect:
+        rise = high.calls.delay_over(low.calls)
+        return Effect(math.log(high.slots / low.slots), rise.as_log_ratio())
+
+    @property
+    def throughput(self) -> float:
+        """By Little's law: 0 if those slots only queued, and equal to `slots` if none did."""
+        return self.slots - self.latency.value
+
+
 def typical(latencies: Sequence[float], call_time: float) -> float:
     """The latency against which stragglers are judged."""
     return max(call_time, sorted(latencies)[(len(latencies) - 1) // 2])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from .demand import Demand
 from .estimates import Cohort, Estimate, Usual
 from .timing import Timeline
 
@@ -42,6 +43,10 @@ class Knowledge:
     def call_time(self) -> float:
         """Mean seconds for which a call holds its slot as things are, queue and all."""
         return self.limited_time or self.timeline.call_time or self.baseline.call_time
+
+    def in_force(self, demand: Demand) -> int:
+        """The slots of the limit in force, which also has the parked calls."""
+        return demand.limit - self.timeline.parked
 
     def next_cohort(self, size: float, until: float = -math.inf) -> Cohort | None:
         """The next calls, once they have settled."""

@@ -1,4 +1,4 @@
-"""The limit that latency allows. Each state judges its own calls, and every move is made here.
+"""The limit that latency allows, as a state machine in which each state judges its own calls.
 
     warming up -> open       half of the first cohort has been answered
     open       -> probing    it suspects a queue
@@ -8,7 +8,8 @@
     steady     -> probing    calls queued even in a dip, or a backlog's latency has jumped
     steady     -> open       the limit is no longer reached
 
-A `Climb` and a `Retest` are part of the steady state.
+Probing is a `Search`, and dipping a `Dip`. A `Climb` and a `Retest` count as steady. All four are
+an `Experiment`, which says itself what follows it.
 """
 
 from __future__ import annotations
@@ -16,32 +17,17 @@ from __future__ import annotations
 import math
 
 from .alarm import Suspicion
-from .climb import Climb, Retest, skip_burst
+from .climb import Climb, Retest
 from .demand import Demand
 from .dip import Dip
-from .estimates import RESOLUTION, Cohort, Estimate, Usual
+from .estimates import Estimate, Usual
+from .experiment import Experiment
 from .knowledge import Knowledge
-from .search import Level, Search, Verdict
+from .search import Search
 from .steady import Move, Steady
 from .timing import COHORT, Sample, Timeline
 from .watch import Headroom, Open
 
-# A search begins at this many times the calls that the usual traffic keeps in flight with no queue.
-# Less refuses more calls in a false alarm; more is slow to drain a pile-up.
-USUAL_MARGIN = 1.55
-# With a backlog it begins at this part of the calls in flight, and never above it. Higher loses the
-# fall in latency in noise; lower idles the dependency.
-HALF = 0.5
-# With no baseline to trust, it begins at this part of them, and at MOST_UNTRUSTED at the most.
-# Higher leaves a fleet that started together with its own queue for a baseline; lower is slow.
-UNTRUSTED, MOST_UNTRUSTED = 0.045, 3
-FEWEST_TO_SEARCH = 5  # slots of a steady limit; fewer are a fleet's share, whose cut shows nothing
-# The knee is no more than this many times what the measured throughput keeps busy. More believes
-# calls that sped up as a pile-up drained; less starts below the knee.
-MOST_KNEE = 1.15
-# After a false alarm, the limit is this part of the calls that had piled up. Less refuses healthy
-# calls; more keeps a pile-up that other processes caused.
-AFTER_FALSE_ALARM = 0.85
 STRAINED = 2  # times the usual calls in flight; less happens by chance, more misses a surge
 # One more call is let in when none has begun or succeeded for this many call times, and then at
 # growing intervals. Fewer let more calls hang; more are slow to see a hang end.
@@ -57,15 +43,14 @@ class LatencyLaw:
     """Sets `limit`, `reason` and `routine` whenever it is told anything."""
 
     __slots__ = (
-        *("_headroom", "_known", "_slots", "_state", "_steady", "_succeeded_at", "_timeline"),
-        *("_tolerance", "limit", "reason", "routine"),
+        *("_headroom", "_known", "_slots", "_state", "_succeeded_at", "_timeline", "_tolerance"),
+        *("limit", "reason", "routine"),
     )
 
     def __init__(self, tolerance: float, limit: int) -> None:
         self._tolerance, self._timeline, self._headroom = tolerance, Timeline(), Headroom(limit)
         self._known: Knowledge | None = None  # until it has warmed up
-        self._state: Open | Search | Steady | Dip | Climb | Retest = Open(self._headroom)
-        self._steady: Steady | None = None  # while it limits, but for the first search
+        self._state: Open | Steady | Experiment = Open(self._headroom)
         self._succeeded_at = -math.inf
         self._slots = self.limit = limit  # the limit has the parked calls on top of the slots
         self.reason, self.routine = ROOM, True
@@ -136,8 +121,8 @@ class LatencyLaw:
         if known := self._known:
             was, reason = self.name, self._step(known, demand)
             self._publish(was, reason or ROOM)
-            steers_backlog = self._steady and self._steady.has_backlog and self.name != "probing"
-            self._timeline.backlog_time = known.call_time if steers_backlog else 0.0
+            steady = self._steady
+            self._timeline.backlog_time = known.call_time if steady and steady.has_backlog else 0.0
             if running and demand.unmet and len(running) >= self.limit:
                 self._break_standstill(known, demand, running)
 
@@ -156,25 +141,10 @@ class LatencyLaw:
         if known is None or not isinstance(state, Open):
             return
         busy = max(1, demand.in_flight - timeline.parked)
-        if busy <= demand.min_limit:
-            return
-        trusts = state.trusts_baseline(demand)
-        usual = USUAL_MARGIN * known.usual.rate * known.baseline.call_time if trusts else 0.0
-        if not trusts:
-            slots = min(UNTRUSTED * busy, MOST_UNTRUSTED)
-        else:
-            slots = HALF * busy if demand.waiting else min(usual + 0.5, HALF * busy)
-        known.good_slots = usual
-        self._state = Search(
-            slots=max(demand.min_limit, round(slots)),
-            reason=f"{suspicion.reason}: trying a lower limit",
-            began=demand.now,
-            concurrency=busy,
-            trusts_baseline=trusts,
-            after_surge=suspicion.is_surge,
-            throughput=timeline.throughput.estimate.value,
-        )
-        self._publish("open", ROOM)
+        if busy > demand.min_limit:
+            trusts = state.trusts_baseline(demand)
+            self._state = Search.begin(suspicion, busy, trusts, known, demand)
+            self._publish("open", ROOM)
 
     def dismiss_suspicion(self) -> None:
         if self._known and isinstance(self._state, Open):
@@ -183,11 +153,18 @@ class LatencyLaw:
     def override(self, demand: Demand) -> None:
         """Go on from a limit that an operator has set, and drop any measurement that it spoilt."""
         reason = "going on from the limit that was set"
-        if self.limiting:
-            self._settle(max(1, demand.limit - self._timeline.parked), reason, demand)
+        if self.limiting and (known := self._known):
+            self._state = Steady.begin(max(1, known.in_force(demand)), reason, known, demand)
         else:
             self._headroom.slots = demand.limit
         self._publish(self.name, reason)
+
+    @property
+    def _steady(self) -> Steady | None:
+        """The steady state, also while it dips or climbs."""
+        if isinstance(self._state, Dip | Climb | Retest):
+            return self._state.steady
+        return self._state if isinstance(self._state, Steady) else None
 
     def _warm_up(self, demand: Demand) -> Knowledge | None:
         timeline = self._timeline
@@ -204,23 +181,16 @@ class LatencyLaw:
         state = self._state
         if isinstance(state, Search | Dip) and demand.limit > self.limit:
             self._timeline.cursor = demand.now  # max_step has yet to let the limit down
-        if isinstance(state, Open):
-            if dip := state.step(known, demand):
-                known.baseline, busy = dip, max(1, demand.peak - self._timeline.parked)
-                self._settle(busy, "other processes are dipping: joining them", demand)
-        elif isinstance(state, Search):
-            if verdict := state.step(known, demand):
-                self._conclude(state, verdict, known, demand)
-        elif steady := self._steady:
+        if steady := self._steady:
             steady.note_demand(known, demand)
-            if isinstance(state, Dip):
-                self._step_dip(state, steady, known, demand)
-            elif isinstance(state, Retest):
-                self._step_retest(state, steady, known, demand)
-            elif isinstance(state, Climb):
-                self._step_climb(state, steady, known, demand)
-            else:
-                return self._step_steady(steady, known, demand)
+        if isinstance(state, Steady):
+            return self._step_steady(state, known, demand)
+        if isinstance(state, Experiment):
+            self._state = state.step(known, demand) or state
+        elif dip := state.step(known, demand):
+            known.baseline, busy = dip, max(1, demand.peak - self._timeline.parked)
+            reason = "other processes are dipping: joining them"
+            self._state = Steady.begin(busy, reason, known, demand)
         return None
 
     def _step_steady(self, steady: Steady, known: Knowledge, demand: Demand) -> str | None:
@@ -228,95 +198,15 @@ class LatencyLaw:
             known.usual.resume(demand.now)
             known.limited_time = 0.0
             self._headroom.slots = max(self._headroom.slots, demand.limit)
-            self._state, self._steady = Open(self._headroom), None
+            self._state = Open(self._headroom)
             return "the limit is no longer reached"
         if move is Move.RETEST and steady.jumps.before:
-            self._state = Retest(steady, steady.slots, steady.jumps.before)
-        elif dip := steady.scheduled_dip(known, demand):
+            self._state = Retest.begin(steady, steady.jumps.before)
+        elif dip := Dip.if_due(steady, known, demand):
             self._state = dip
         elif move is Move.CLIMB:
-            self._state = climb = Climb(steady)
-            climb.step_up(known, demand)
+            self._state = Climb.begin(steady, known, demand)
         return None
-
-    def _step_dip(self, dip: Dip, steady: Steady, known: Knowledge, demand: Demand) -> None:
-        if not (calls := dip.step(known, demand)):
-            return
-        before = steady.recent if dip.high >= FEWEST_TO_SEARCH else None
-        if before and dip.still_queued(before, calls, known.baseline):
-            self._search_below(steady, before, "calls queued even in a dip", demand)
-        else:
-            steady.end_dip(dip, calls, known, demand)
-            skip_burst(known, dip.ends_at)
-            self._state = steady
-
-    def _step_climb(self, climb: Climb, steady: Steady, known: Knowledge, demand: Demand) -> None:
-        if dip := steady.scheduled_dip(known, demand):
-            self._state = dip
-        elif slots := climb.step(known, demand):
-            steady.end_climb(slots, demand)
-            self._state, self._timeline.cursor = steady, demand.now
-
-    def _step_retest(self, test: Retest, steady: Steady, known: Knowledge, demand: Demand) -> None:
-        if not (slots := test.step(known, demand)):
-            return
-        steady.end_climb(slots, demand)
-        self._state, self._timeline.cursor = steady, demand.now
-        if test.calls and test.may_queue and slots >= FEWEST_TO_SEARCH:
-            self._search_below(steady, test.calls, "latency has jumped", demand)
-        elif test.calls:
-            known.baseline = steady.jumps.before = test.calls
-            steady.trust = 0
-
-    def _search_below(self, steady: Steady, calls: Cohort, why: str, demand: Demand) -> None:
-        """`calls` were made at the steady limit."""
-        high = round(steady.slots)
-        slots = max(demand.min_limit, min(round(HALF * steady.slots), self._slots))
-        reason, levels = f"{why}: trying a lower limit", [Level(high, calls)]
-        self._state = Search(slots, reason, demand.now, high, levels=levels)
-
-    def _conclude(self, search: Search, verdict: Verdict, known: Knowledge, demand: Demand) -> None:
-        steady, known.limited_time = self._steady, 0.0
-        unexplained = verdict is Verdict.SLOWER and not search.latency_fell
-        # The queue may be other processes', so the slower calls are no baseline.
-        in_doubt = unexplained and (
-            not search.trusts_baseline or ((search.after_surge or steady) and not demand.waiting)
-        )
-        if verdict is Verdict.NORMAL:
-            known.bear_out(search.calls, search.calls.delay_over(known.baseline))
-        elif not in_doubt:
-            known.baseline, known.proven_slots = search.level_calls, math.inf
-
-        if steady and verdict is not Verdict.NORMAL and not search.went_deeper:
-            self._settle(steady.slots, "a lower limit did not help: going back", demand)
-        elif in_doubt and search.trusts_baseline:
-            slots = max(search.slots, known.good_slots)
-            self._settle(slots, "calls are still slow: keeping to the usual load", demand)
-        elif unexplained and not (in_doubt or demand.waiting):
-            slots = AFTER_FALSE_ALARM * search.concurrency + 1
-            self._settle(slots, "latency did not fall, so load is not its cause", demand)
-        else:
-            self._settle_at_knee(search, verdict, known, demand)
-
-    def _settle_at_knee(
-        self, search: Search, verdict: Verdict, known: Knowledge, demand: Demand
-    ) -> None:
-        knee, call_time = search.knee(known.baseline), known.baseline.call_time
-        knee = max(search.slots, min(knee, MOST_KNEE * search.throughput * call_time))
-        slots = min(search.concurrency, knee * (1 + known.allowance(knee)))
-        took = f"{(call_time - RESOLUTION) * 1000:,.{0 if call_time > 0.01 else 1}f} ms"
-        reason = f"calls take {took} unloaded, and queue beyond about {knee:.0f}"
-        if verdict is Verdict.NORMAL and search.latency_fell:
-            known.proven_slots = slots
-        if verdict is Verdict.NORMAL and search.timed_out and known.good_slots > slots:
-            slots, reason = known.good_slots, f"calls take {took}: back to a limit that worked"
-        self._settle(slots, reason, demand, eager=True)
-
-    def _settle(self, slots: float, reason: str, demand: Demand, eager: bool = False) -> None:
-        self._state = self._steady = Steady.begin(slots, reason, demand, eager)
-        self._timeline.cursor = demand.now
-        if self._known:
-            self._known.good_slots = slots
 
     def _break_standstill(self, known: Knowledge, demand: Demand, running: list[Sample]) -> None:
         """Every slot is taken. If no call ends, only a new one can show a change."""

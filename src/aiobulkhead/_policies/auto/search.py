@@ -5,26 +5,48 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
+from .alarm import Suspicion
 from .demand import Demand
-from .estimates import Cohort
+from .estimates import RESOLUTION, Cohort, Effect, Level
+from .experiment import Experiment
 from .knowledge import SAME, Knowledge, normal_margin
+from .steady import Steady
 from .timing import COHORT
 
+# It begins at this many times the calls that the usual traffic keeps in flight with no queue. Less
+# refuses more calls in a false alarm; more is slow to drain a pile-up.
+USUAL_MARGIN = 1.55
+# With no baseline to trust, it begins at this part of the calls in flight, and at MOST_UNTRUSTED at
+# the most. Higher leaves a fleet that started together with its own queue for a baseline.
+UNTRUSTED, MOST_UNTRUSTED = 0.045, 3
+STEP_DOWN = 0.5  # a level is at most this part of the last; more is slow, less idles the dependency
 LEVEL_CALLS = 6  # that are timed at each level; fewer are noisy, more keep the limit down
-STEP_DOWN = 0.5  # each level is this part of the last; more is slow, less idles the dependency
-# Calls still queue if latency fell by this power of the cut in the limit: at 1, throughput was
-# unchanged. Less goes needlessly deep on a batching server; more stops above the knee.
-SATURATED = 0.7
-# After a deep cut, they queue if the knee is within this factor; more goes too deep.
-NEAR_KNEE = 1.4
+FEWEST_TO_SEARCH = 5  # steady slots; fewer are a fleet's share, whose cut shows nothing
+
+# Calls still queue if throughput fell by less than this power of the cut in the limit. More goes
+# needlessly deep on a batching server; less stops above the knee.
+SATURATED = 0.3
+NEAR_KNEE = 1.4  # and by less than this factor, however deep the cut; more goes too deep
 # Two measurements agree within this factor. Less repeats them for long; more takes a pile-up that
 # is still draining for the baseline.
 AGREE = 1.5
 # With no baseline to trust, one measurement will do if latency fell by CLEAR_FALL and the level has
 # CLEAR_SLOTS. Less takes a fleet's draining queue for the baseline; more slows a small job.
 CLEAR_FALL, CLEAR_SLOTS = 4, 3
+
+# A delay of over this many baselines that outlasts a search may be other clients' queue. Less holds
+# the limit down behind a longer route; more takes a fleet's queue for the baseline.
+IMPLAUSIBLE = 5
+# A service that had this many calls in flight is more than a sliver of a fleet, so a queue would
+# have shrunk. Fewer has a fleet excuse its queue; more starves a healthy service at its start.
+SIZEABLE = 32
+# The knee is no more than this many times what the measured throughput keeps busy. More believes
+# calls that sped up as a pile-up drained; less starts below the knee.
+MOST_KNEE = 1.15
+# After a false alarm, the limit is this part of the calls that had piled up. Less refuses healthy
+# calls; more keeps a pile-up that other processes caused.
+AFTER_FALSE_ALARM = 0.85
 
 
 class Verdict(Enum):
@@ -33,21 +55,42 @@ class Verdict(Enum):
     SLOWER = auto()  # they met no queue, and took longer
 
 
-class Level(NamedTuple):
-    concurrency: float
-    calls: Cohort
-
-
 @dataclass(slots=True)
-class Search:
-    slots: float
-    reason: str
+class Search(Experiment):
     began: float  # only calls that began after this are timed
     concurrency: float  # before the search
     trusts_baseline: bool = True
     after_surge: bool = False
     throughput: float = math.inf  # successes a second, before it
+    steady: Steady | None = None  # the state that it left, unless that was open
     levels: list[Level] = field(default_factory=list)  # the first is from before the search
+
+    @staticmethod
+    def begin(
+        suspicion: Suspicion, busy: int, trusts_baseline: bool, known: Knowledge, demand: Demand
+    ) -> Search:
+        """From the open state, with `busy` calls loading the dependency."""
+        if trusts_baseline:
+            known.good_slots = USUAL_MARGIN * known.usual.rate * known.baseline.call_time
+            slots = min(STEP_DOWN * busy, math.inf if demand.waiting else known.good_slots + 0.5)
+        else:
+            known.good_slots, slots = 0.0, min(UNTRUSTED * busy, MOST_UNTRUSTED)
+        return Search(
+            slots=demand.bounded(round(slots)),
+            reason=_lower_because(suspicion.reason),
+            began=demand.now,
+            concurrency=busy,
+            trusts_baseline=trusts_baseline,
+            after_surge=suspicion.is_surge,
+            throughput=known.timeline.throughput.estimate.value,
+        )
+
+    @staticmethod
+    def below(steady: Steady, calls: Cohort, why: str, demand: Demand) -> Search:
+        """From a steady limit, at which these `calls` were made."""
+        high, slots = round(steady.slots), demand.bounded(round(STEP_DOWN * steady.slots))
+        reason, levels = _lower_because(why), [Level(high, calls)]
+        return Search(slots, reason, demand.now, high, steady=steady, levels=levels)
 
     @property
     def calls(self) -> Cohort:
@@ -55,59 +98,69 @@ class Search:
         return self.levels[-1].calls
 
     @property
-    def level_calls(self) -> Cohort:
-        """The same, with the ones before them if those were timed at this level too."""
-        before = self.levels[-2]
-        return (
-            before.calls.pooled_with(self.calls) if before.concurrency == self.slots else self.calls
-        )
+    def fall(self) -> float:
+        """The factor by which latency has fallen since the search began."""
+        return 1 + self.levels[0].calls.delay_over(self.calls).value
 
-    @property
-    def went_deeper(self) -> bool:
-        return self.slots < self.levels[1].concurrency
+    def step(self, known: Knowledge, demand: Demand) -> Steady | None:
+        verdict = self.measure(known, demand)
+        return self.conclude(verdict, known, demand) if verdict else None
 
-    @property
-    def latency_fell(self) -> bool:
-        return 1 + self.levels[0].calls.delay_over(self.calls).value > AGREE
-
-    @property
-    def timed_out(self) -> bool:
-        return any(level.calls.timed_out for level in self.levels)
-
-    def knee(self, baseline: Cohort) -> float:
-        """By Little's law, the calls in service at the level that got the most done."""
-        return max(
-            level.concurrency / (1 + max(0.0, level.calls.delay_over(baseline).value))
-            for level in self.levels
-        )
-
-    def step(self, known: Knowledge, demand: Demand) -> Verdict | None:
+    def measure(self, known: Knowledge, demand: Demand) -> Verdict | None:
+        """Returns None to time more calls, at this level or a lower one."""
         timeline = known.timeline
         timeline.cursor = max(timeline.cursor, self.began)
         if not (calls := known.next_cohort(max(LEVEL_CALLS, self.slots / 2))):
             return None
         if not self.levels:
-            self.levels.append(
-                Level(self.concurrency, timeline.before(self.began, COHORT) or calls)
-            )
+            before = timeline.before(self.began, COHORT) or calls
+            self.levels.append(Level(self.concurrency, before))
         self.levels.append(Level(self.slots, calls))
         return self._judge(known, demand)
 
+    def conclude(self, verdict: Verdict, known: Knowledge, demand: Demand) -> Steady:
+        unexplained = verdict is Verdict.SLOWER and self.fall <= AGREE
+        in_doubt = unexplained and self._others_may_queue(known.baseline, demand)
+        known.limited_time = 0.0
+        if verdict is Verdict.NORMAL:
+            known.bear_out(self.calls, self.calls.delay_over(known.baseline))
+        elif not in_doubt:
+            known.baseline, known.proven_slots = self._calls_at_this_level(), math.inf
+
+        if self.steady and verdict is not Verdict.NORMAL and self.slots == self.levels[1].slots:
+            slots, reason = self.steady.slots, "a lower limit did not help: going back"
+        elif in_doubt and self.trusts_baseline:
+            slots = max(self.slots, known.good_slots)
+            reason = "calls are still slow: keeping to the usual load"
+        elif unexplained and not (in_doubt or demand.waiting):
+            slots = AFTER_FALSE_ALARM * self.concurrency + 1
+            reason = "latency did not fall, so load is not its cause"
+        else:
+            return self._settle_at_knee(verdict, known, demand)
+        return Steady.begin(slots, reason, known, demand)
+
+    def knee(self, baseline: Cohort) -> float:
+        """By Little's law, the calls in service at the level that got the most done."""
+        return max(
+            level.slots / (1 + max(0.0, level.calls.delay_over(baseline).value))
+            for level in self.levels
+        )
+
     def _judge(self, known: Knowledge, demand: Demand) -> Verdict | None:
-        """Returns None to time more calls, at this level or a lower one."""
         above, calls = self.levels[-2], self.calls
         if calls.timed_out:
-            self._lower(known, demand, "calls time out")
+            self._lower("calls time out", known, demand)
             return None
-        delay, fall = calls.delay_over(known.baseline), 1 + above.calls.delay_over(calls).value
-        can_lower, cut = self.slots > demand.min_limit, above.concurrency / self.slots
-        saturated = can_lower and cut > 1 and fall > cut / min(cut ** (1 - SATURATED), NEAR_KNEE)
+        cut, delay = Effect.between(above, self.levels[-1]), calls.delay_over(known.baseline)
+        cost_nothing = cut.throughput < min(SATURATED * cut.slots, math.log(NEAR_KNEE))
+        saturated = self.slots > demand.min_limit and cut.slots > 0 and cost_nothing
         margin = normal_margin(delay)
         if self.trusts_baseline and -(SAME if saturated else margin) < delay.value < margin:
             return Verdict.NORMAL
         if saturated:
-            self._lower(known, demand, "calls still queue")
+            self._lower("calls still queue", known, demand)
             return None
+        fall = math.exp(cut.latency.value)
         clear = self.slots >= CLEAR_SLOTS and fall > CLEAR_FALL
         if delay.value <= 0 and (self.trusts_baseline or clear):
             return Verdict.FASTER
@@ -115,6 +168,37 @@ class Search:
             return Verdict.SLOWER if delay.value > 0 else Verdict.FASTER
         return None
 
-    def _lower(self, known: Knowledge, demand: Demand, why: str) -> None:
-        self.slots = max(demand.min_limit, round(STEP_DOWN * self.slots))
-        self.reason, known.timeline.cursor = f"{why}: trying a lower limit", demand.now
+    def _lower(self, why: str, known: Knowledge, demand: Demand) -> None:
+        self.slots = demand.bounded(round(STEP_DOWN * self.slots))
+        self.reason, known.timeline.cursor = _lower_because(why), demand.now
+
+    def _calls_at_this_level(self) -> Cohort:
+        before = self.levels[-2]
+        return before.calls.pooled_with(self.calls) if before.slots == self.slots else self.calls
+
+    def _others_may_queue(self, baseline: Cohort, demand: Demand) -> bool:
+        """Whether a delay that the cut did not lower may be a queue that other clients keep up."""
+        if not self.trusts_baseline:
+            return demand.waiting or self.concurrency < SIZEABLE
+        if demand.waiting or self.steady:
+            return False
+        longer_route = abs(self.fall - 1) < SAME and self.calls.is_shifted_from(baseline)
+        implausible = self.calls.delay_over(baseline).value > IMPLAUSIBLE
+        return self.after_surge or (implausible and not longer_route)
+
+    def _settle_at_knee(self, verdict: Verdict, known: Knowledge, demand: Demand) -> Steady:
+        knee, call_time = self.knee(known.baseline), known.baseline.call_time
+        knee = max(self.slots, min(knee, MOST_KNEE * self.throughput * call_time))
+        slots = min(self.concurrency, knee * (1 + known.allowance(knee)))
+        took = f"{(call_time - RESOLUTION) * 1000:,.{0 if call_time > 0.01 else 1}f} ms"
+        reason = f"calls take {took} unloaded, and queue beyond about {knee:.0f}"
+        if verdict is Verdict.NORMAL and self.fall > AGREE:
+            known.proven_slots = slots
+        hung = any(level.calls.timed_out for level in self.levels)
+        if verdict is Verdict.NORMAL and hung and known.good_slots > slots:
+            slots, reason = known.good_slots, f"calls take {took}: back to a limit that worked"
+        return Steady.begin(slots, reason, known, demand, eager=True)
+
+
+def _lower_because(why: str) -> str:
+    return f"{why}: trying a lower limit"

@@ -10,12 +10,11 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from . import backlog
+from . import peers
+from .backlog import JumpDetector
 from .demand import Demand
-from .dip import Dip, Fall
 from .estimates import Cohort, Estimate
-from .knowledge import SAME, Knowledge, normal_margin
-from .peers import DIP_CALL_TIMES, dip_began
+from .knowledge import SAME, Knowledge
 
 # Calls behind each step: one for each slot, within these bounds. Fewer are noisy; more are slow.
 FEWEST_CALLS, MOST_CALLS = 8, 32
@@ -30,11 +29,6 @@ UNUSED = 16
 # A limit is neither cut nor dipped unless it was reached within so many call times. More refuses
 # healthy calls after a false alarm; fewer leave a limit that is seldom reached too high.
 BUSY = 2
-DEPTH = 0.62  # of a dip, with no backlog; deeper idles the dependency, shallower still queues
-STALE = 0.1  # the baseline is, if calls with no queue are this much slower; more starves the limit
-# Dips in a row that must agree on that, if the delay could be other processes' queue. Fewer let a
-# fleet's baselines creep up; more starve the limit behind a longer route.
-DOUBTS = 3
 # After CALM_STEPS in a row with under CALM of the delay allowed, the limit climbs. Sooner
 # overshoots the knee; later is slow to use capacity that returns.
 CALM, CALM_STEPS = 0.5, 4
@@ -61,11 +55,14 @@ class Steady:
     calm: int = 0  # steps in a row with hardly any delay
     may_climb: bool = True  # a backlog's baseline shows room only if it is from the last dip
     recent: Cohort | None = None
-    jumps: backlog.JumpDetector = field(default_factory=backlog.JumpDetector)
+    jumps: JumpDetector = field(default_factory=JumpDetector)
 
     @staticmethod
-    def begin(slots: float, reason: str, demand: Demand, eager: bool = False) -> Steady:
+    def begin(
+        slots: float, reason: str, known: Knowledge, demand: Demand, eager: bool = False
+    ) -> Steady:
         """If `eager`, one calm step is enough for a climb."""
+        known.good_slots, known.timeline.cursor = slots, demand.now
         calm = CALM_STEPS - 1 if eager else 0
         return Steady(slots, reason, slots, slots, demand.now, demand.wall, calm=calm)
 
@@ -84,7 +81,7 @@ class Steady:
                 return Move.RETEST
             delay = cohort.delay_over(known.baseline)
             self._learn(cohort, delay, known)
-            in_force = demand.limit - known.timeline.parked + 1 > self.slots  # no ceiling is lower
+            in_force = known.in_force(demand) + 1 > self.slots  # no ceiling is lower
             allowed = known.allowance(self.slots, 0.0 if self.has_backlog else delay.error)
             self.calm = self.calm + 1 if delay.value < CALM * allowed else 0
             if not self.has_backlog:
@@ -94,41 +91,16 @@ class Steady:
                 return Move.CLIMB
         return Move.OPEN if demand.now > self.reached_at + UNUSED * known.call_time else None
 
-    def scheduled_dip(self, known: Knowledge, demand: Demand) -> Dip | None:
-        """Begins the dip that is due, if one is. Under a ceiling, there is no queue to measure."""
+    def dip_began(self, known: Knowledge, demand: Demand) -> float | None:
+        """When the dip that is due began, if one is. Under a ceiling there is no queue to time."""
         last_look, self.wall = self.wall, demand.wall
         if demand.capped or not self._is_busy(known, demand):
             return None
-        if (began := dip_began(demand, last_look, known.call_time, self.trust)) is None:
-            return None
-        high = round(min(self.slots, self.peak))
-        depth = DEPTH
-        if self.has_backlog:
-            delay = self.recent.delay_over(known.baseline).value if self.recent else 0.0
-            depth = backlog.dip_depth(backlog.aim(self.slots, known), delay)
-        low = max(demand.min_limit, min(high - 1, round(depth * high)))
-        known.timeline.cursor = max(began, demand.now)
-        return Dip(self.slots, high, low, began + DIP_CALL_TIMES * known.call_time)
+        return peers.dip_began(demand, last_look, known.call_time, self.trust)
 
-    def end_dip(self, dip: Dip, calls: Cohort, known: Knowledge, demand: Demand) -> None:
-        fall, delay = dip.fall(self.recent, calls), calls.delay_over(known.baseline)
-        self.reason, self.recent, self.wall, self.may_climb = dip.reason, None, demand.wall, True
-        if calls.timed_out:
-            return
-        if not self.has_backlog:
-            self._renew_baseline(calls, delay, fall, known)
-        elif fall:
-            self._correct(backlog.miss(fall, backlog.aim(self.slots, known)), demand)
-            self.calm = CALM_STEPS - 1 if fall.shows_no_queue and not self.trust else 0
-            same = delay.low < 0 < delay.high
-            known.baseline = known.baseline.pooled_with(calls) if same else calls
-        self.anchor = self.slots
-
-    def end_climb(self, slots: float, demand: Demand) -> None:
-        self.slots = self.peak = slots
-        self.reason, self.reached_at = "a higher limit only makes calls queue", demand.now
-        self.calm, self.may_climb = 0, not self.has_backlog
-        self.recent, self.wall = None, demand.wall
+    def resume(self, reason: str, demand: Demand, may_climb: bool) -> None:
+        """After an experiment."""
+        self.reason, self.recent, self.wall, self.may_climb = reason, None, demand.wall, may_climb
 
     def _is_busy(self, known: Knowledge, demand: Demand) -> bool:
         return demand.now <= self.reached_at + BUSY * known.call_time
@@ -155,30 +127,6 @@ class Steady:
         if slots <= SAG * self.anchor:
             self.trust = 0
         self.reason = f"latency is {1 + delay:.2f}x normal, aiming at {1 + allowed:.2f}x"
-
-    def _renew_baseline(
-        self, calls: Cohort, delay: Estimate, fall: Fall | None, known: Knowledge
-    ) -> None:
-        no_queue = fall is not None and fall.shows_no_queue
-        self.doubts = self.doubts + 1 if no_queue and delay.value > STALE else 0
-        if self.doubts >= DOUBTS or (self.doubts and not calls.is_shifted_from(known.baseline)):
-            # What looked like a queue was none, so undo the cuts that it caused.
-            few = len(calls.latencies) < FEWEST_CALLS
-            known.baseline = known.baseline.pooled_with(calls) if few else calls
-            self.slots, self.trust, self.doubts = max(self.slots, known.good_slots), 0, 0
-            self.reason = "calls are slower at any limit: back to one that worked"
-        elif self.doubts or delay.value >= normal_margin(delay):
-            self.trust = 0
-        else:
-            known.bear_out(calls, delay)
-            self.trust, known.good_slots = self.trust + 1, self.slots
-
-    def _correct(self, miss: Estimate, demand: Demand) -> None:
-        factor = backlog.correction(miss)
-        self.slots = demand.bounded(self.slots * factor)
-        self.trust = self.trust + 1 if backlog.is_on_target(miss) else 0
-        added = "still add to" if factor > 1 else "add little to"
-        self.reason = f"the dip showed that the last slots {added} throughput"
 
 
 def step_calls(slots: float) -> float:
