@@ -17,7 +17,7 @@ from ._copies import Assignment, Assignments, OnePerProcess, Recipe, later_ones,
 from ._decorator import decorate, keep_picklable
 from ._engine.governor import check_bounds
 from ._engine.quota import Quota, checked_quotas
-from ._engine.quota_constraint import local_quotas, set_quotas
+from ._engine.quota_constraint import local_quotas
 from ._engine.readings import stats_of
 from ._engine.ticket import Ticket
 from ._outcomes.classifier import Classify, ExceptionTypes
@@ -315,7 +315,7 @@ class Bulkhead(Maps, FixedSettings, OnePerProcess):
     @quotas.setter
     def quotas(self, quotas: Collection[Quota]) -> None:
         limiter = self._limiter
-        limiter.update(set_quotas, limiter.slots, checked_quotas(quotas), time.monotonic())
+        limiter.update(limiter.admission.replace_quotas, checked_quotas(quotas), time.monotonic())
 
     def resize(self, limit: int) -> None:
         """Set the limit now, within the bounds. The policy goes on from there."""

@@ -191,6 +191,18 @@ def test_retry_after_survives_pickling():
 
 
 @on_virtual_time
+async def test_a_quota_that_has_been_replaced_is_no_longer_said_to_hold_calls():
+    bulkhead = limited(TOKENS)
+    await call(bulkhead.acquire(cost=100))
+    waiter = await hold(bulkhead.acquire(cost=70))
+    bulkhead.quotas = [Quota(100, per=20, unit="tokens")]
+    assert list(bulkhead.stats().held_by_quota) == ["100 tokens per 20 s"]
+    bulkhead.quotas = []
+    assert bulkhead.stats().held_by_quota == {}
+    await end(waiter)
+
+
+@on_virtual_time
 async def test_stats_and_the_log_say_which_quota_holds_calls_and_until_when(caplog):
     caplog.set_level(logging.INFO, "aiobulkhead")
     bulkhead = limited(TOKENS, Quota(1000, per=1))

@@ -1,6 +1,6 @@
 """Who is admitted and when: at once, after a wait, on a borrowed slot, or in a dry run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import inf
 from typing import Protocol
 
@@ -12,6 +12,8 @@ from .loans import Loans
 from .obstacles import KIND_FULL, NO_SLOT, TOTAL_FULL, Obstacle
 from .queue import Line, WaitQueue
 from .queueing import Queueing
+from .quota import Quota
+from .quota_constraint import local_quotas, set_quotas
 from .refusals import Refusal, Refusals
 from .semaphore import Semaphore
 from .ticket import ENDED, HANDED, RUNNING, WAITING, State, Ticket
@@ -284,6 +286,12 @@ class Admission(Queueing):
         if obstacle is TOTAL_FULL and ticket.total is not None:
             return list(ticket.total.running)
         return list(self._slots.running)
+
+    def replace_quotas(self, quotas: Collection[Quota], now: float) -> None:
+        for old in local_quotas(self._slots):
+            if old.quota not in quotas:
+                self.quota_holds.pop(old.label, None)
+        set_quotas(self._slots, quotas, now)
 
     def forked(self) -> None:
         self.loans, self._awaited_total, self.shared_queues = Loans(self._slots), None, ()
