@@ -19,6 +19,7 @@ from aiobulkhead._policies.auto.peers import dip_began, period
 from aiobulkhead._policies.auto.search import Search, Verdict
 from aiobulkhead._policies.auto.steady import Move, Steady
 from aiobulkhead._policies.auto.timing import Sample, Timeline
+from aiobulkhead._policies.auto.watch import Headroom, Open
 
 NOW = 1000.0
 DEMAND = Demand(NOW, NOW, 20, 1, 1000, in_flight=20, peak=20, blocked=True, waiting=False)
@@ -149,6 +150,17 @@ def test_a_pile_up_takes_a_second_sign_beside_latency(latency, rate, young, prov
     known.timeline.read(ended, running)
     found = pile_up(known, NOW, len(running), young)
     assert found is None if sign is None else sign in found.reason
+
+
+@pytest.mark.parametrize(
+    ("times", "slots", "searches"), [(1.1, 40, False), (1.4, 20, False), (2.5, 20, True)]
+)
+def test_an_open_limit_grows_for_a_backlog_only_while_latency_holds(times, slots, searches):
+    known, state = replace(knowing(), baseline=varied()), Open(Headroom(20, backlog_at=NOW))
+    latencies = varied(times=times).latencies[:16]
+    known.timeline.read([Sample(NOW + n / 100, each, each) for n, each in enumerate(latencies)], [])
+    state.step(known, replace(BACKLOG, now=NOW + 5, peak=20))
+    assert (state.headroom.slots, bool(state.suspicion)) == (slots, searches)
 
 
 def test_calls_that_began_before_the_limit_opened_are_no_surge():

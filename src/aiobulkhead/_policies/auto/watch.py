@@ -125,7 +125,7 @@ class Open:
                 return Suspicion("the first calls may have queued")
             if demand.now > self.young_until or self.first_wave.is_cleared(cohort, delay, demand):
                 self.first_wave = None
-        if demand.waiting:
+        if demand.waiting and delay.value < RISE:  # a rise that is not yet sure stops the growth
             self.headroom.grow(GROWTH * len(cohort.latencies), demand)
         return None
 
