@@ -87,6 +87,34 @@ async def test_a_kind_that_fails_costs_the_others_under_2_percent(takes, error, 
     assert counts["served"] > 0.98 * counts["offered"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("rate", "takes"), [(20, 0.005), (3, 0.005), (1, 0.2)])
+@on_virtual_time
+async def test_a_kind_that_queues_costs_nothing_to_one_that_is_seldom_in_flight(rate, takes, seed):
+    bulkhead, pool = Bulkhead("service", max_wait=0, initial_limit=100), asyncio.Semaphore(5)
+    counts = Counter()
+
+    async def pooled():
+        with suppress(BulkheadFull):
+            async with bulkhead.acquire(kind="pooled"), pool:
+                await asyncio.sleep(0.2)
+
+    async def healthy():
+        counts["offered"] += 1
+        with suppress(BulkheadFull):
+            async with bulkhead.acquire(kind="healthy"):
+                await asyncio.sleep(takes)
+                counts["served"] += 1
+
+    async def surge():
+        await offer(9, 25, pooled, seed)
+        await offer(60, 15, pooled, seed)
+
+    await asyncio.gather(surge(), offer(rate, 40, healthy, seed + 10))
+    assert counts["served"] == counts["offered"]
+    assert list(bulkhead.stats().kind_limits) == ["pooled"]
+
+
 @pytest.mark.parametrize(("takes", "error"), [(10, TimeoutError), (0.001, ConnectionRefusedError)])
 @on_virtual_time
 async def test_an_outage_keeps_the_limit_down_and_its_end_is_seen_quickly(takes, error):

@@ -106,19 +106,21 @@ class Kinds:
         )
 
     def _is_shared(self, suspect: LatencyLaw, demand: Demand) -> bool:
-        """Whether no kind is spared the wait, and those that may be hold under half the slots."""
+        """Whether no kind is spared the wait, as far as shows, and no kind alone explains it."""
         if not (wait := suspect.waited(demand.now)):
             return False
-        unsure = 0
+        unsure, waiting = 0, []
         for kind in self._kinds.values():
-            if (law := kind.lane.law) is suspect:
-                continue
-            own = law.waited(demand.now, wait.value)
-            if own and own.high < wait.value / 2:
+            own = kind.lane.law.waited(demand.now, wait.value)
+            if kind.lane.law is not suspect and own and own.high < wait.value / 2:
                 return False
-            if kind.demand.now == demand.now and not (own and own.low > 0):
+            if kind.lane.law is suspect or (own and own.low > 0):
+                waiting.append(kind)
+            elif kind.demand.now == demand.now:
                 unsure += kind.demand.in_flight
-        return 2 * unsure <= demand.in_flight
+        # A quiet kind may have had no call since the trouble began, so silence is no proof.
+        is_lone_cause = len(waiting) == 1 and 2 * waiting[0].demand.in_flight > demand.in_flight
+        return 2 * unsure <= demand.in_flight and not is_lone_cause
 
     def _find(
         self, name: str | None, whole: Demand, ended: int = 0, running: int = 0

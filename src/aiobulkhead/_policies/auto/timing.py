@@ -116,8 +116,9 @@ class Timeline:
 
     def before(self, time: float, size: int) -> Cohort | None:
         """The last `size` calls that began by `time`, or as many as are known."""
-        end = self._index_after(time)
-        return _cohort(self.calls[max(0, end - size) : end], self.call_time) if end else None
+        calls = self.calls or sorted(self._ended, key=_began)  # at rest, those that it has kept
+        end = bisect_right(calls, time, key=_began)
+        return _cohort(calls[max(0, end - size) : end], self.call_time) if end else None
 
     def since_last(self, size: int, time: float) -> Sequence[Sample]:
         """The last `size` calls that began by `time` and all later ones, or none if too few did."""
