@@ -198,3 +198,34 @@ async def test_open_streams_make_room_for_the_requests_that_their_holders_wait_o
         await end(*pending)
     assert not pending
     assert not any(each.exception() for each in done)
+
+
+@on_virtual_time
+async def test_the_end_of_a_hang_is_seen_long_before_the_hung_calls_time_out():
+    bulkhead, began, refused_at = Bulkhead("dep", max_wait=0), time.monotonic(), []
+
+    async def request():
+        at = time.monotonic() - began
+        try:
+            async with bulkhead:
+                await asyncio.sleep(600 if 30 < at < 40 else 0.2)
+        except BulkheadFull:
+            refused_at.append(at)
+
+    await offer(15, 100, request)
+    assert 30 < min(refused_at) < 33
+    assert len([at for at in refused_at if at > 45]) < 0.02 * 15 * 55
+
+
+@on_virtual_time
+async def test_first_calls_that_never_end_do_not_keep_it_warming_up():
+    bulkhead = Bulkhead("dep", max_wait=None)
+
+    async def request(seconds=0.2):
+        async with bulkhead:
+            await asyncio.sleep(seconds)
+
+    hung = [asyncio.create_task(request(3600)) for _ in range(12)]
+    await offer(15, 20, request)
+    assert bulkhead.stats().state == "open"
+    await end(*hung)

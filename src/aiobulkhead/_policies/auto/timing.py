@@ -102,11 +102,14 @@ class Timeline:
 
         `unloaded` is the call time against which it is judged whether they have settled.
         """
-        start = self._index_after(self.cursor)
-        if (end := start + int(size)) > len(self.calls):
-            return None
-        end = self._index_after(max(until, self.calls[end - 1].began))
-        return _cohort(self.calls[start:end], unloaded)
+        while (start := self._index_after(self.cursor)) + int(size) <= len(self.calls):
+            end = self._index_after(max(until, self.calls[start + int(size) - 1].began))
+            cohort = _cohort(self.calls[start:end], unloaded)
+            long_parked = cohort.last_began + PARKED * unloaded < self._parked_before
+            if cohort.answered >= 0.5 or not long_parked:
+                return cohort
+            self.take(cohort)  # most of it hangs while later calls succeed, so it may never settle
+        return None
 
     def count_unread(self) -> int:
         return len(self.calls) - self._index_after(self.cursor)
