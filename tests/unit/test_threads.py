@@ -26,6 +26,7 @@ from aiobulkhead import (
     Quota,
     Reason,
 )
+from aiobulkhead._engine.lock import lock
 from aiobulkhead._runtime.waiters import current_task
 from tests.support.core_helpers import Spy, assert_whole, fixed, hold, wait_until
 
@@ -345,3 +346,26 @@ def test_loops_can_come_and_go_while_a_blocking_request_holds_its_share_of_the_t
 
     transport = BulkheadTransport(httpx.MockTransport(answer))
     assert httpx.Client(transport=transport).get("http://outer.test").content == b"okok"
+
+
+def test_trios_lock_is_never_taken_under_the_engines(monkeypatch):
+    # A thread that holds trio's may run a finalizer, which needs the engine's.
+    submit, under_lock = trio.lowlevel.TrioToken.run_sync_soon, []
+
+    def spy(*args, **options):
+        under_lock.append(lock.is_deciding())
+        return submit(*args, **options)
+
+    async def call(bulkhead):
+        async with bulkhead:
+            await trio.sleep(0.01)
+
+    async def main():
+        bulkhead = Bulkhead("dep", max_limit=1, max_wait=None)
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(call, bulkhead)
+
+    monkeypatch.setattr(trio.lowlevel.TrioToken, "run_sync_soon", spy)
+    trio.run(main)
+    assert set(under_lock) == {False}

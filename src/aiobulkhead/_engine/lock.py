@@ -63,6 +63,16 @@ class EngineLock:
         with self._mutex:
             return self._busy
 
+    def outside(self, errand: Callable[[], object]) -> None:
+        """Run what takes another lock: now, or first thing after this thread's action.
+
+        That lock's holder may be running a finalizer, which waits for this one.
+        """
+        if self.is_deciding():
+            self.outbox.insert(0, errand)
+        else:
+            errand()
+
     def is_delivering(self) -> bool:
         """Whether this thread is inside one of the engine's log lines or callbacks."""
         return threading.get_ident() in self._delivering

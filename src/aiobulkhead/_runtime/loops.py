@@ -14,7 +14,15 @@ from typing import Any, Protocol
 
 from .fork import on_fork
 from .tasks import AsyncioTasks, TaskSet, TrioTasks, Work
-from .waiters import AsyncioWaiter, TaskWaiter, TrioWaiter, current_task, running_loop, trio_task
+from .waiters import (
+    AsyncioWaiter,
+    TaskWaiter,
+    TrioWaiter,
+    current_task,
+    run_in_trio,
+    running_loop,
+    trio_task,
+)
 
 PATROL = 0.25  # seconds between a waiter's looks for loops that have ended while holding slots
 # Beyond this many, loops that were stopped and never closed lose their idle connections.
@@ -185,8 +193,7 @@ class TrioLoop(EventLoop):
                 callback(*args)
 
         if (token := self.native()) is not None:
-            with suppress(RuntimeError):
-                token.run_sync_soon(call)
+            run_in_trio(token, call)
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> None:
         async def sleep_and_call() -> None:

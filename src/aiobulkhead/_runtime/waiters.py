@@ -12,6 +12,8 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
+from .._engine.lock import lock
+
 current_task: Callable[[Any], Any]
 if sys.version_info >= (3, 12):
     current_task = asyncio.current_task
@@ -33,6 +35,16 @@ def trio_task() -> object | None:
         return trio.lowlevel.current_task()  # type: ignore[no-any-return]
     except (RuntimeError, AttributeError):  # or another thread is still importing it
         return None
+
+
+def run_in_trio(token: Any, callback: Callable[[], object]) -> None:
+    """From any thread. It does nothing if the run has finished."""
+
+    def submit() -> None:
+        with suppress(RuntimeError):
+            token.run_sync_soon(callback)
+
+    lock.outside(submit)
 
 
 def current_owner() -> int:
@@ -90,11 +102,8 @@ class TrioWaiter:
         self.signal = self._trio.Event()
 
     def wake(self) -> bool:
-        try:
-            self._token.run_sync_soon(self.signal.set)
-        except self._trio.RunFinishedError:
-            return False
-        return True
+        run_in_trio(self._token, self.signal.set)
+        return True  # a run does not finish while one of its tasks is waiting
 
     async def sleep(self, seconds: float | None) -> bool:
         with self._trio.move_on_after(inf if seconds is None else seconds):
