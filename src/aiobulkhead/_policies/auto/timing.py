@@ -100,7 +100,8 @@ class Timeline:
     def next(self, size: float, unloaded: float, until: float = -math.inf) -> Cohort | None:
         """The next `size` calls, and any others that began by `until` or with the last of them.
 
-        `unloaded` is the call time against which it is judged whether they have settled.
+        `unloaded` is the call time against which it is judged whether they have settled. It moves
+        the cursor only to pass over a cohort of which most calls hang.
         """
         while (start := self._index_after(self.cursor)) + int(size) <= len(self.calls):
             end = self._index_after(max(until, self.calls[start + int(size) - 1].began))
