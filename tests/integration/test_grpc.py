@@ -133,6 +133,18 @@ class Service:
             await self.call(shape, script, **options)
         return caught.value
 
+    async def refusal(self, shape):
+        """The error of a call that ends before its handler runs. A stream writes nothing.
+
+        If a write crosses the server's status, grpc.aio's client reports INTERNAL in its place.
+        """
+        request = None if shape.startswith("stream") else b"say"
+        call = getattr(self.channel, shape)(f"/t.Test/{shape}")(request)
+        with pytest.raises(aio.AioRpcError) as caught:
+            async with asyncio.timeout(60):
+                await self.replies(shape, call)
+        return caught.value
+
     @asynccontextmanager
     async def full(self, **options):
         started = self.started
@@ -187,7 +199,7 @@ every_setup = pytest.mark.parametrize(("side", "style"), SETUPS)
 async def test_the_excess_is_resource_exhausted_and_never_runs(side, style, shape, caplog):
     async with running(side, style, max_wait=0) as service:
         async with service.full():
-            error = await service.failure(shape)
+            error = await service.refusal(shape)
         assert (error.code(), service.started) == (StatusCode.RESOURCE_EXHAUSTED, 1)
         assert await service.call(shape) == [b"said"]
     assert is_refusal(error) == (side == "client")
@@ -259,7 +271,7 @@ async def test_a_server_given_retry_after_sends_it_with_every_refusal(style, sec
     async with running("server", style, retry_after=seconds) as service:
         errors = [await service.failure("unary_unary", "depend")]
         service.bulkhead.pin(0)
-        errors += [await service.failure(shape) for shape in SHAPES]
+        errors += [await service.refusal(shape) for shape in SHAPES]
     assert [error.trailing_metadata()[PUSHBACK] for error in errors] == [sent] * 5
 
 
