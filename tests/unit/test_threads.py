@@ -365,6 +365,7 @@ def test_trios_lock_is_never_taken_under_the_engines(monkeypatch):
         async with trio.open_nursery() as nursery:
             for _ in range(3):
                 nursery.start_soon(call, bulkhead)
+        lock.run(lambda *_: bulkhead.in_flight, None, 0)  # as a signal handler might
 
     monkeypatch.setattr(trio.lowlevel.TrioToken, "run_sync_soon", spy)
     trio.run(main)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol
 
+from .._engine.lock import lock
 from .fork import on_fork
 from .tasks import AsyncioTasks, TaskSet, TrioTasks, Work
 from .waiters import (
@@ -160,6 +161,8 @@ class TrioLoop(EventLoop):
     def is_closed(self) -> bool:
         if (token := self.native()) is None:
             return True
+        if lock.is_deciding():  # asking takes trio's lock, so leave it to the next look
+            return False
         try:
             token.run_sync_soon(bool, idempotent=True)  # a token has no other way to say
         except RuntimeError:
