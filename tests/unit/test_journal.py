@@ -123,6 +123,20 @@ async def test_cycle_hides_nothing_that_breaks_it(then, lines, caplog):
 
 
 @on_virtual_time
+async def test_end_of_a_dip_that_was_logged_is_logged_too(caplog):
+    caplog.set_level(logging.INFO, "aiobulkhead")
+    await follow(CYCLE * 5 + [("steady", 20), ("dipping", 4)] * 5 + [("steady", 20)])
+    assert headlines(caplog)[-2:] == ["state 'dipping' -> 'steady'", "limit 4 -> 20"]
+
+
+@on_virtual_time
+async def test_rise_from_a_limit_that_was_not_logged_is_not_shown_as_a_fall(caplog):
+    caplog.set_level(logging.INFO, "aiobulkhead")
+    await follow([*CYCLE * 5, ("steady", 12)])
+    assert headlines(caplog)[12:] == ["limit 10 -> 12"]
+
+
+@on_virtual_time
 async def test_pin_is_a_change_of_state(caplog):
     caplog.set_level(logging.INFO, "aiobulkhead")
     Bulkhead("dep", policy=Fixed()).pin(20)

@@ -36,9 +36,13 @@ class Headlines:
         if now - self._stale_at > FORGET_SECONDS:
             self._recent = []
         self._stale_at = now
-        repeats = sum(was == state and not is_far(at, limit) for was, at in self._recent)
-        if repeats >= REPEATS and self._staleness < LASTING_SECONDS:
+        # The log falls silent on the commonest part of a cycle, and not in the middle of a dip.
+        is_repeat = REPEATS <= self._count(state, limit) <= self._count(self.state, self.limit)
+        if is_repeat and self._staleness < LASTING_SECONDS:
             return False
         self._recent = [*self._recent, (state, limit)][-RECENT:]
         self._stale, self._staleness = False, 0.0
         return True
+
+    def _count(self, state: str, limit: int) -> int:
+        return sum(was == state and not is_far(at, limit) for was, at in self._recent)

@@ -72,7 +72,10 @@ class Journal:
         elif state != previous:
             self._write(logging.DEBUG, message, previous, state, limit)
         if news and is_far(limit, shown.limit) and (changes := self.adjustments):
-            self._write_change(logging.INFO, shown.limit, changes[-1])
+            last = changes[-1]
+            # Its reason explains the whole move only if the two go the same way.
+            same_way = (last.new > shown.limit) == (last.new > last.old)
+            self._write_change(logging.INFO, shown.limit if same_way else last.old, last)
 
     def stuck_at_one(self, can_leave_gaps: bool, now: float) -> None:
         if now - self._stuck_at >= STUCK_SECONDS:
