@@ -218,6 +218,21 @@ async def test_the_end_of_a_hang_is_seen_long_before_the_hung_calls_time_out():
 
 
 @on_virtual_time
+async def test_no_call_is_said_to_be_stuck_until_a_later_one_has_succeeded():
+    bulkhead, began = Bulkhead("dep", max_wait=0), time.monotonic()
+
+    async def request():
+        with suppress(BulkheadFull):
+            async with bulkhead:
+                await asyncio.sleep(600 if time.monotonic() > began + 30 else 0.2)
+
+    await offer(15, 40, request)
+    reasons = {change.reason for change in bulkhead.adjustments}
+    assert "one more call has had its turn: going back" in reasons
+    assert not any("stuck" in reason for reason in reasons)
+
+
+@on_virtual_time
 async def test_first_calls_that_never_end_do_not_keep_it_warming_up():
     bulkhead = Bulkhead("dep", max_wait=None)
 

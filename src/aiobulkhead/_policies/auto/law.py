@@ -44,14 +44,14 @@ class LatencyLaw:
 
     __slots__ = (
         *("_headroom", "_known", "_slots", "_state", "_succeeded_at", "_timeline", "_tolerance"),
-        *("limit", "reason", "routine"),
+        *("_tries_one_more", "limit", "reason", "routine"),
     )
 
     def __init__(self, tolerance: float, limit: int) -> None:
         self._tolerance, self._timeline, self._headroom = tolerance, Timeline(), Headroom(limit)
         self._known: Knowledge | None = None  # until it has warmed up
         self._state: Open | Steady | Experiment = Open(self._headroom)
-        self._succeeded_at = -math.inf
+        self._succeeded_at, self._tries_one_more = -math.inf, False
         self._slots = self.limit = limit  # the limit has the parked calls on top of the slots
         self.reason, self.routine = ROOM, True
 
@@ -220,7 +220,7 @@ class LatencyLaw:
             # A busier process can afford to try more often.
             interval = silence / (1 + known.usual.rate * self.call_time)
             if min(silence, youngest) >= max(SILENCE * self.call_time, interval):
-                self.limit = len(running) + 1
+                self.limit, self._tries_one_more = len(running) + 1, True
                 self.reason, self.routine = "no call is being answered: trying one more", True
 
     def _publish(self, was: str, reason_if_open: str) -> None:
@@ -234,6 +234,8 @@ class LatencyLaw:
         if slots != self._slots and (slots > self._slots) == (limit > self.limit):
             self.reason = reason
             self.routine = "probing" not in names and names != {"open", "steady"}
+        elif limit < self.limit and self._tries_one_more:
+            self.reason, self.routine = "one more call has had its turn: going back", True
         elif limit != self.limit:
             self.reason, self.routine = "following the calls that are stuck in flight", True
-        self.limit, self._slots = limit, slots
+        self.limit, self._slots, self._tries_one_more = limit, slots, False
