@@ -18,6 +18,9 @@ ELASTICITY = 0.24
 # A dip takes away the delay that is allowed, plus NOISE times the spread of latencies, up to
 # MOST_NOISE. Less is lost in that spread; more leaves a longer queue.
 NOISE, MOST_NOISE = 0.4, 0.25
+# Or it takes away this part of the delay that shows. Less is slow to come down from a long queue.
+SUSPECT = 0.7
+DEEPEST, SHALLOWEST = 0.5, 0.82  # parts of the limit; deeper idles it, shallower shows too little
 GAIN = 1.4  # of the miss in one dip; less is slow to reach a batch size, more oscillates
 HALF_WEIGHT = 0.2  # a dip with this error counts half; more follows noise, less is slow in a fleet
 MOST_DOWN, MOST_UP = 0.75, 1.27  # factors, in one step; wider follows a change that came mid-dip
@@ -33,9 +36,11 @@ def aim(slots: float, known: Knowledge) -> float:
     return known.allowance(slots) + min(MOST_NOISE, NOISE * known.baseline.spread)
 
 
-def cut_for(delay: float) -> float:
-    """The part of the limit at which this `delay` should be gone, if the limit is about right."""
-    return math.pow(1 + delay, -1 / (1 - ELASTICITY))
+def dip_depth(slots: float, recent: Cohort | None, known: Knowledge) -> float:
+    """The part of the limit at which the delay should be gone, if the limit is about right."""
+    delay = recent.delay_over(known.baseline).value if recent else 0.0
+    to_remove = max(aim(slots, known), SUSPECT * delay)
+    return max(DEEPEST, min(SHALLOWEST, math.pow(1 + to_remove, -1 / (1 - ELASTICITY))))
 
 
 def miss(dip: Effect, aim: float) -> Estimate:

@@ -15,10 +15,6 @@ from .search import FEWEST_TO_SEARCH, Search
 from .steady import CALM_STEPS, Steady
 
 DEPTH = 0.62  # of a service's limit; deeper idles the dependency, shallower lets baselines creep up
-# A backlog's dip takes away the delay that is aimed at, or this part of the delay that shows. Less
-# is slow to come down from a long queue.
-SUSPECT = 0.7
-DEEPEST, SHALLOWEST = 0.5, 0.82  # parts of its limit; deeper idles it, shallower shows too little
 FEWEST_TIMED = 3  # calls; fewer show nothing, and more keep a small process down after the others
 # Call times for which the limit stays down after the last timed call began. Fewer let the calls
 # that come back slow the timed ones; more idle the dependency.
@@ -126,11 +122,7 @@ class Dip(Experiment):
 
 def depth(steady: Steady, known: Knowledge) -> float:
     """The part of the slots in use to dip to."""
-    if not steady.has_backlog:
-        return DEPTH
-    delay = steady.recent.delay_over(known.baseline).value if steady.recent else 0.0
-    to_remove = max(backlog.aim(steady.slots, known), SUSPECT * delay)
-    return max(DEEPEST, min(SHALLOWEST, backlog.cut_for(to_remove)))
+    return backlog.dip_depth(steady.slots, steady.recent, known) if steady.has_backlog else DEPTH
 
 
 def _shows_no_queue(effect: Effect) -> bool:

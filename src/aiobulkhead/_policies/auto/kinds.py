@@ -111,10 +111,13 @@ class Kinds:
             return False
         unsure, waiting = 0, []
         for kind in self._kinds.values():
+            if kind.lane.law is suspect:
+                waiting.append(kind)
+                continue
             own = kind.lane.law.waited(demand.now, wait.value)
-            if kind.lane.law is not suspect and own and own.high < wait.value / 2:
+            if own and own.high < wait.value / 2:
                 return False
-            if kind.lane.law is suspect or (own and own.low > 0):
+            if own and own.low > 0:
                 waiting.append(kind)
             elif kind.demand.now == demand.now:
                 unsure += kind.demand.in_flight
