@@ -16,7 +16,7 @@ class Bench:
         self.woken = []
 
     def limiter(self, limit=10, **options):
-        bulkhead = Bulkhead("bench", initial_limit=limit, policy=Fixed(), **options)
+        bulkhead = Bulkhead("bench", initial_limit=limit, **{"policy": Fixed(), **options})
         limiter = runtime_of(bulkhead).limiter
         limiter.clock = SimpleNamespace(monotonic=lambda: self.now)
         return limiter

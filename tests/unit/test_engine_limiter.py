@@ -12,6 +12,7 @@ from aiobulkhead import Priority, Quota, Reason
 from aiobulkhead._engine.constraint import Constraint
 from aiobulkhead._engine.ticket import ENDED, HANDED, RUNNING, WAITING, Ticket
 from aiobulkhead._engine.total import Total
+from tests.support.core_helpers import Spy
 from tests.support.engine import Bench
 
 
@@ -263,3 +264,24 @@ def test_borrower_that_never_runs_frees_the_slot_of_a_lender_that_has_ended(leav
     else:
         limiter.abandon(lambda ticket: True)
     assert (limiter.in_flight, limiter.waiting) == (0, 0)
+
+
+def test_policy_sees_no_call_begin_after_a_tick_that_had_to_wait_for_the_lock():
+    bench, policy = Bench(), Spy(interval=0)
+    limiter = bench.limiter(policy=policy)
+    bench.now = 5.0
+    bench.arrive(limiter)
+    limiter.tick_at_next_call()
+    limiter.tick(4.0)  # as read by a thread that the call overtook
+    load = policy.loads[-1]
+    assert (load.now, load.running()) == (5.0, [(5.0, None)])
+
+
+def test_latency_is_not_negative_when_waits_on_the_caller_overlap():
+    bench, policy = Bench(), Spy()
+    ticket = bench.arrive(bench.limiter(policy=policy))
+    for _ in range(2):
+        ticket.waited_on_caller(0.8)
+    bench.now = 1.0
+    bench.end(ticket)
+    assert policy.samples == [(0.0, 1.0, "success")]

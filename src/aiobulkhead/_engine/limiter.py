@@ -178,7 +178,8 @@ class Limiter:
         self.admission.serve(self.clock.monotonic())  # not `now`, which the change may have passed
 
     def _tick(self, now: float) -> None:
-        self.governor.tick(now, self.admission.demand(now))
+        # `now` was read before the lock was taken, and other threads' calls may have begun since.
+        self.governor.tick(self.clock.monotonic(), self.admission.demand(now))
         if self.slots.constraints:
             self.slots.drop(*(c for c in self.slots.constraints if c.expired(now)))
         self.admission.serve(now)

@@ -178,5 +178,7 @@ class Ticket:
     def final_latency(self, now: float) -> float:
         if self._time_to_headers is not None:  # a stream that never sent shows no queue
             return self._time_to_headers
-        # Not through `elapsed`, which would add about 5% to the cost of every call.
-        return now - self.began - self._callers_time if self.latency is None else self.latency
+        if self.latency is not None:
+            return self.latency
+        # Most calls never wait on their caller, and `elapsed` would add about 5% to their cost.
+        return self.elapsed(now) if self._callers_time else now - self.began
