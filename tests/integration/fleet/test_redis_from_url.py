@@ -197,7 +197,7 @@ def test_a_program_and_its_forked_child_return_their_shares_at_exit(server):
 
 
 GEVENT = """
-import os, sys, gevent, gevent.monkey
+import os, sys, threading, gevent, gevent.monkey
 if sys.argv[2] == "before":
     gevent.monkey.patch_all()
 from aiobulkhead import Bulkhead
@@ -208,7 +208,8 @@ if sys.argv[2] == "after":
 bulkhead = Bulkhead("x", shared=SharedLimit.from_url(sys.argv[1], "x", total=4), max_wait=30)
 with bulkhead:
     pass
-gevent.idle()  # any thread that is half started at a fork ends with a traceback under gevent
+while threading.active_count() > 2:  # a request's greenlet would survive the fork, and its socket
+    gevent.sleep(0.001)
 if child := os.fork():
     sys.exit(os.waitpid(child, 0)[1])
 with bulkhead:
