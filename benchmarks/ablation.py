@@ -25,7 +25,7 @@ SWITCHES: dict[str, dict[str, object]] = {
     "searching from the usual concurrency": {"search.USUAL_MARGIN": 1e9},
     "a deep search with no baseline": {"search.UNTRUSTED": 0.5, "search.MOST_UNTRUSTED": 1e9},
     "throughput as a bound on the knee": {"search.MOST_KNEE": 1e9},
-    "doubting a long delay": {"search.IMPLAUSIBLE": math.inf},
+    "a third measurement of slow calls": {"search.FEWEST_MEASUREMENTS": 0},
     "scheduled dips": {"peers.dip_began": lambda *_: None},
     "a retest when latency jumps": {"backlog.JUMP_EVIDENCE": math.inf},
     "climbing while calm": {"steady.CALM": -1e9},

@@ -244,3 +244,36 @@ async def test_first_calls_that_never_end_do_not_keep_it_warming_up():
     await offer(15, 20, request)
     assert bulkhead.stats().state == "open"
     await end(*hung)
+
+
+@pytest.mark.parametrize("spread", [0.05, 0.5])
+@pytest.mark.parametrize(
+    ("seconds", "rate", "takes", "workers"),
+    [
+        pytest.param(5, 30, 0.125, 1000, id="four times, soon after the start"),
+        pytest.param(30, 30, 0.05, 1000, id="ten times"),
+        pytest.param(30, 10, 0.01, 1000, id="fifty times"),
+        pytest.param(30, 8, 0.1, 1000, id="five times, with four times the traffic"),
+        pytest.param(30, 30, 0.1, 1, id="five times, from a limit of one or two"),
+    ],
+)
+@on_virtual_time
+async def test_calls_that_become_slower_for_good_on_a_server_with_room_are_all_served_again(
+    seconds, rate, takes, workers, spread
+):
+    bulkhead, rng, served = Bulkhead("dep", max_wait=0), random.Random(1), []
+
+    async def request(mean, pool):
+        with suppress(BulkheadFull):
+            async with bulkhead, pool:
+                served.append(time.monotonic())
+                await asyncio.sleep(mean * rng.lognormvariate(-(spread**2) / 2, spread))
+
+    slower = partial(request, 0.5, asyncio.Semaphore(1000))
+    await offer(rate, seconds, partial(request, takes, asyncio.Semaphore(workers)))
+    await offer(30, 60, slower)
+    served.clear()
+    refused = bulkhead.stats().rejected
+    await offer(30, 40, slower, seed=2)
+    assert bulkhead.stats().rejected == refused
+    assert len(served) > 1000

@@ -149,7 +149,7 @@ def test_a_pile_up_takes_a_second_sign_beside_latency(latency, rate, young, prov
     running = [Sample.in_flight(at, None, None, NOW) for at in starts if at + latency > NOW]
     known.timeline.read(ended, running)
     found = pile_up(known, NOW, len(running), young)
-    assert found is None if sign is None else sign in found.reason
+    assert found is None if sign is None else sign in found
 
 
 @pytest.mark.parametrize(
@@ -177,8 +177,10 @@ def test_calls_that_began_before_the_limit_opened_are_no_surge():
     [
         (4, [1], Verdict.NORMAL, 16),
         (8, [4, 2, 1], Verdict.NORMAL, 4),  # latency halves with the limit
-        (3, [3], Verdict.SLOWER, 16),
-        (4, [3.9], Verdict.SLOWER, 16),
+        (3, [3, 3], None, 16),  # a fleet's queue may be slow to drain
+        (3, [3, 3, 3], Verdict.SLOWER, 16),
+        (4, [3.9, 3.9, 3.9], Verdict.SLOWER, 16),
+        (4, [3.9, 3.9, 1], Verdict.NORMAL, 16),
         (0.6, [0.6], Verdict.FASTER, 16),
         (3, [6], None, 16),  # still rising, so it measures again
     ],
@@ -205,16 +207,11 @@ def test_calls_that_time_out_never_become_the_baseline():
     [
         ({}, varied(plus=2), varied(plus=2), DEMAND, "load is not its cause", True),
         ({}, varied(plus=9), varied(plus=9), DEMAND, "load is not its cause", True),
-        ({}, varied(plus=12), varied(plus=9), DEMAND, "the usual load", False),  # it is draining
-        ({}, varied(times=10), varied(times=10), DEMAND, "the usual load", False),
+        ({}, varied(times=10), varied(times=10), DEMAND, "load is not its cause", True),
         ({}, varied(times=10), varied(times=10), BACKLOG, "unloaded", True),
         ({}, varied(times=9), varied(times=3), DEMAND, "unloaded", True),
-        ({"after_surge": True}, varied(plus=2), varied(plus=2), DEMAND, "the usual load", False),
-        ({"trusts_baseline": False}, varied(times=3), varied(times=3), DEMAND, "unloaded", False),
-        (
-            {"trusts_baseline": False, "concurrency": 150},
-            *(varied(times=3), varied(times=3), DEMAND, "load is not its cause", True),
-        ),
+        ({"trusts_baseline": False}, varied(times=3), varied(times=3), BACKLOG, "unloaded", False),
+        ({"trusts_baseline": False}, varied(times=3), varied(times=3), DEMAND, "its cause", True),
     ],
 )
 def test_slower_calls_are_the_new_baseline_unless_others_may_keep_up_a_queue(
@@ -383,8 +380,10 @@ def test_a_dip_ends_on_time_and_is_judged_when_its_calls_have_ended():
     ("before", "during", "dips", "restored"),
     [
         (varied(times=2), varied(times=2), 1, True),  # larger requests
-        (varied(plus=1), varied(plus=1), 2, False),  # others' queue, or a longer route
-        (varied(plus=1), varied(plus=1), 3, True),
+        (varied(plus=1), varied(plus=1), 1, False),  # others' queue, or a longer route
+        (varied(plus=1), varied(plus=1), 2, True),
+        (None, varied(times=9), 1, False),  # nothing to compare with
+        (None, varied(times=9), 2, True),
         (varied(times=4), varied(times=2), 3, False),  # its own queue
     ],
 )
@@ -394,7 +393,8 @@ def test_cuts_that_did_not_lower_latency_are_undone(before, during, dips, restor
     for _ in range(dips):
         steady.recent = before
         dip_to(7, steady).conclude(during, known, DEMAND)
-    assert (steady.slots == 20) is (known.baseline is during) is restored
+    is_baseline = known.baseline.latency == pytest.approx(during.latency)
+    assert (steady.slots == 20) is is_baseline is restored
 
 
 @pytest.mark.parametrize(("since", "wall", "due"), [(63, 64.5, True), (64.2, 64.5, False)])

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from .estimates import Spell
 from .knowledge import Knowledge
@@ -38,14 +37,7 @@ QUICK_SHARE = 0.2  # of further calls, that may be on time; less overlooks a tim
 RELAPSE, RELAPSE_SPARE = 1.8, 2
 
 
-class Suspicion(NamedTuple):
-    """Why there may be a queue."""
-
-    reason: str
-    is_surge: bool = False
-
-
-def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> Suspicion | None:
+def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> str | None:
     """What shows that calls are piling up. If `young`, no traffic is usual yet."""
     timeline, baseline, usual = known.timeline, known.baseline, known.usual
     count, lateness = max(FEWEST_LATE, in_flight // 2), YOUNG_LATE if young else LATE
@@ -55,19 +47,19 @@ def pile_up(known: Knowledge, now: float, in_flight: int, young: bool) -> Suspic
     risen = _if_slower(timeline, usual.latency + lateness * usual.call_time, count, now)
     infant = known.started_busy and now < baseline.last_began + INFANT * call_time
     if young and (risen or infant) and in_flight >= YOUNG_FEWEST:
-        return Suspicion("latency has been rising since the first calls")
+        return "latency has been rising since the first calls"
     if in_flight > RELAPSE * known.proven_slots + RELAPSE_SPARE:
-        return Suspicion("calls are slow at a load that has made them queue before")
+        return "calls are slow at a load that has made them queue before"
     unloaded = baseline.latency + STREAM_WEIGHT * max(0.0, call_time - baseline.latency)
     stalled = baseline.latency + STALLED * unloaded
     if _if_slower(timeline, stalled, max(FEWEST_STALLED, in_flight // 20), now):
-        return Suspicion(f"calls take over {stalled * 1000:,.0f} ms, far longer than normal")
+        return f"calls take over {stalled * 1000:,.0f} ms, far longer than normal"
     if any(call.timed_out for call in calls):
-        return Suspicion("calls are slow, and some time out")
+        return "calls are slow, and some time out"
     return _surge(known, risen) if risen else None
 
 
-def _surge(known: Knowledge, late: Sequence[Sample]) -> Suspicion | None:
+def _surge(known: Knowledge, late: Sequence[Sample]) -> str | None:
     """A sharp one shows in the late calls alone, and a milder one over a longer spell."""
     spells = [Spell(late[0].began, known.usual.rate, len(late))]
     if busy := known.usual.busy_spell:
@@ -77,7 +69,7 @@ def _surge(known: Knowledge, late: Sequence[Sample]) -> Suspicion | None:
         now = max(late[-1].began, spell.began + known.baseline.call_time)
         if spell.is_surge(now):
             times = spell.calls / spell.expected(now)
-            return Suspicion(f"latency has risen with {times:.1f}x the usual traffic", True)
+            return f"latency has risen with {times:.1f}x the usual traffic"
     return None
 
 

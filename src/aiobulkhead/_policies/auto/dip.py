@@ -22,10 +22,7 @@ LINGER = 0.5
 NO_QUEUE = 0.5  # there was none if latency fell by under this share of the cut; more excuses one
 STILL_QUEUED = 0.85  # calls did if latency fell by this share of the cut; less searches by chance
 STALE = 0.1  # the baseline is, if calls with no queue are this much slower; more starves the limit
-# Dips in a row that must agree on that, if the delay could be other processes' queue. Fewer let a
-# fleet's baselines creep up; more starve the limit behind a longer route.
-DOUBTS = 3
-FEWEST_FOR_BASELINE = 8  # calls that replace it; fewer are noisy, and are pooled with it instead
+FEWEST_FOR_BASELINE = 5  # calls with which one dip alone can replace it; fewer are noisy
 
 
 @dataclass(slots=True)
@@ -93,19 +90,38 @@ class Dip(Experiment):
 
     def _renew_baseline(self, calls: Cohort, effect: Effect | None, known: Knowledge) -> None:
         steady, delay = self.steady, calls.delay_over(known.baseline)
-        no_queue = effect is not None and _shows_no_queue(effect)
-        steady.doubts = steady.doubts + 1 if no_queue and delay.value > STALE else 0
-        if steady.doubts >= DOUBTS or (steady.doubts and not calls.is_shifted_from(known.baseline)):
+        if slower := self._slower_at_any_limit(calls, effect, known.baseline):
             # What looked like a queue was none, so undo the cuts that it caused.
-            few = len(calls.latencies) < FEWEST_FOR_BASELINE
-            known.baseline = known.baseline.pooled_with(calls) if few else calls
-            steady.slots, steady.trust, steady.doubts = max(steady.slots, known.good_slots), 0, 0
+            known.baseline = slower
+            steady.slots, steady.trust = max(steady.slots, known.good_slots), 0
             steady.reason = "calls are slower at any limit: back to one that worked"
-        elif steady.doubts or delay.value >= normal_margin(delay):
+        elif delay.value >= normal_margin(delay):
             steady.trust = 0
         else:
             known.bear_out(calls, delay)
             steady.trust, known.good_slots = steady.trust + 1, steady.slots
+
+    def _slower_at_any_limit(
+        self, calls: Cohort, effect: Effect | None, baseline: Cohort
+    ) -> Cohort | None:
+        """The calls of the last dips, once they show that the baseline is out of date.
+
+        A dip with no `effect` counts too, or a limit that is too low to dip would never rise again.
+        """
+        earlier, self.steady.unexplained = self.steady.unexplained, None
+        if effect and effect.latency.value >= NO_QUEUE * effect.slots:
+            return None
+        calls = earlier.pooled_with(calls) if earlier else calls
+        if (delay := calls.delay_over(baseline)).value < STALE:
+            return None
+        # Other processes' queue would shift every call, and so it takes a second dip to rule out.
+        is_scaled = len(calls.latencies) >= FEWEST_FOR_BASELINE and not calls.is_shifted_from(
+            baseline
+        )
+        if delay.value - delay.error > STALE and (earlier or (effect and is_scaled)):
+            return calls
+        self.steady.unexplained = calls
+        return None
 
     def _correct(self, calls: Cohort, effect: Effect, known: Knowledge, demand: Demand) -> None:
         steady, miss = self.steady, backlog.miss(effect, backlog.aim(self.steady.slots, known))

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import math
 
-from .alarm import Suspicion
 from .climb import Climb, Retest
 from .demand import Demand
 from .dip import Dip
@@ -68,7 +67,7 @@ class LatencyLaw:
         return not isinstance(self._state, Open)
 
     @property
-    def suspicion(self) -> Suspicion | None:
+    def suspicion(self) -> str | None:
         """Why it would `search`, if it would."""
         return self._state.suspicion if isinstance(self._state, Open) else None
 
@@ -136,7 +135,7 @@ class LatencyLaw:
             keep = len(self._timeline.calls)  # it has yet to time the calls from before it began
         self._timeline.rest(keep)
 
-    def search(self, demand: Demand, suspicion: Suspicion) -> None:
+    def search(self, demand: Demand, suspicion: str) -> None:
         state, known, timeline = self._state, self._known, self._timeline
         if known is None or not isinstance(state, Open):
             return

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from .alarm import Suspicion
 from .demand import Demand
 from .estimates import RESOLUTION, Cohort, Effect, Level
 from .experiment import Experiment
@@ -31,16 +30,13 @@ NEAR_KNEE = 1.4  # and by less than this factor, however deep the cut; more goes
 # Two measurements agree within this factor. Less repeats them for long; more takes a pile-up that
 # is still draining for the baseline.
 AGREE = 1.5
+# Calls are slower at any load only after this many measurements. Fewer take a queue that a fleet is
+# still draining for the baseline; more refuse healthy calls for longer.
+FEWEST_MEASUREMENTS = 3
 # With no baseline to trust, one measurement will do if latency fell by CLEAR_FALL and the level has
 # CLEAR_SLOTS. Less takes a fleet's draining queue for the baseline; more slows a small job.
 CLEAR_FALL, CLEAR_SLOTS = 4, 3
 
-# A delay of over this many baselines that outlasts a search may be other clients' queue. Less holds
-# the limit down behind a longer route; more takes a fleet's queue for the baseline.
-IMPLAUSIBLE = 5
-# A service that had this many calls in flight is more than a sliver of a fleet, so a queue would
-# have shrunk. Fewer has a fleet excuse its queue; more starves a healthy service at its start.
-SIZEABLE = 32
 # The knee is no more than this many times what the measured throughput keeps busy. More believes
 # calls that sped up as a pile-up drained; less starts below the knee.
 MOST_KNEE = 1.15
@@ -60,14 +56,13 @@ class Search(Experiment):
     began: float  # only calls that began after this are timed
     concurrency: float  # before the search
     trusts_baseline: bool = True
-    after_surge: bool = False
     throughput: float = math.inf  # successes a second, before it
     steady: Steady | None = None  # the state that it left, unless that was open
     levels: list[Level] = field(default_factory=list)  # the first is from before the search
 
     @staticmethod
     def begin(
-        suspicion: Suspicion, busy: int, trusts_baseline: bool, known: Knowledge, demand: Demand
+        suspicion: str, busy: int, trusts_baseline: bool, known: Knowledge, demand: Demand
     ) -> Search:
         """From the open state, with `busy` calls loading the dependency."""
         if trusts_baseline:
@@ -77,11 +72,10 @@ class Search(Experiment):
             known.good_slots, slots = 0.0, min(UNTRUSTED * busy, MOST_UNTRUSTED)
         return Search(
             slots=demand.bounded(round(slots)),
-            reason=_lower_because(suspicion.reason),
+            reason=_lower_because(suspicion),
             began=demand.now,
             concurrency=busy,
             trusts_baseline=trusts_baseline,
-            after_surge=suspicion.is_surge,
             throughput=known.timeline.throughput.estimate.value,
         )
 
@@ -120,7 +114,8 @@ class Search(Experiment):
 
     def conclude(self, verdict: Verdict, known: Knowledge, demand: Demand) -> Steady:
         unexplained = verdict is Verdict.SLOWER and self.fall <= AGREE
-        in_doubt = unexplained and self._others_may_queue(known.baseline, demand)
+        # A job's processes start together, and the others may be keeping up a queue.
+        in_doubt = unexplained and demand.waiting and not self.trusts_baseline
         known.limited_time = 0.0
         if verdict is Verdict.NORMAL:
             known.bear_out(self.calls, self.calls.delay_over(known.baseline))
@@ -129,10 +124,7 @@ class Search(Experiment):
 
         if self.steady and verdict is not Verdict.NORMAL and self.slots == self.levels[1].slots:
             slots, reason = self.steady.slots, "a lower limit did not help: going back"
-        elif in_doubt and self.trusts_baseline:
-            slots = max(self.slots, known.good_slots)
-            reason = "calls are still slow: keeping to the usual load"
-        elif unexplained and not (in_doubt or demand.waiting):
+        elif unexplained and not demand.waiting:
             slots = AFTER_FALSE_ALARM * self.concurrency + 1
             reason = "latency did not fall, so load is not its cause"
         else:
@@ -164,9 +156,11 @@ class Search(Experiment):
         clear = self.slots >= CLEAR_SLOTS and fall > CLEAR_FALL
         if delay.value <= 0 and (self.trusts_baseline or clear):
             return Verdict.FASTER
-        if 1 / AGREE < fall < AGREE and above.calls.call_time < 2 * calls.call_time:
-            return Verdict.SLOWER if delay.value > 0 else Verdict.FASTER
-        return None
+        if not (1 / AGREE < fall < AGREE and above.calls.call_time < 2 * calls.call_time):
+            return None
+        if delay.value <= 0:
+            return Verdict.FASTER
+        return Verdict.SLOWER if len(self.levels) > FEWEST_MEASUREMENTS else None
 
     def _lower(self, why: str, known: Knowledge, demand: Demand) -> None:
         self.slots = demand.bounded(round(STEP_DOWN * self.slots))
@@ -175,16 +169,6 @@ class Search(Experiment):
     def _calls_at_this_level(self) -> Cohort:
         before = self.levels[-2]
         return before.calls.pooled_with(self.calls) if before.slots == self.slots else self.calls
-
-    def _others_may_queue(self, baseline: Cohort, demand: Demand) -> bool:
-        """Whether a delay that the cut did not lower may be a queue that other clients keep up."""
-        if not self.trusts_baseline:
-            return demand.waiting or self.concurrency < SIZEABLE
-        if demand.waiting or self.steady:
-            return False
-        longer_route = abs(self.fall - 1) < SAME and self.calls.is_shifted_from(baseline)
-        implausible = self.calls.delay_over(baseline).value > IMPLAUSIBLE
-        return self.after_surge or (implausible and not longer_route)
 
     def _settle_at_knee(self, verdict: Verdict, known: Knowledge, demand: Demand) -> Steady:
         knee, call_time = self.knee(known.baseline), known.baseline.call_time

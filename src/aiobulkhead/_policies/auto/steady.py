@@ -51,7 +51,7 @@ class Steady:
     waited_at: float = -math.inf  # when callers last waited
     has_backlog: bool = False
     trust: int = 0  # dips in a row that changed nothing
-    doubts: int = 0  # dips in a row that showed a stale baseline, or others' queue
+    unexplained: Cohort | None = None  # slow calls of the last dips, which showed no queue
     calm: int = 0  # steps in a row with hardly any delay
     may_climb: bool = True  # a backlog's baseline shows room only if it is from the last dip
     recent: Cohort | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from .alarm import Suspicion, pile_up
+from .alarm import pile_up
 from .demand import Demand
 from .estimates import Cohort, Estimate, Usual
 from .knowledge import SAME, Knowledge
@@ -31,7 +31,7 @@ BACKLOG = 20
 PROOF = 2.4
 FALL = 0.25  # a fall by this part shows that it did; less searches after a slow first handshake
 
-ROSE = Suspicion("latency rose while callers waited")
+ROSE = "latency rose while callers waited"
 
 
 @dataclass(slots=True)
@@ -80,7 +80,7 @@ class Open:
     headroom: Headroom
     young_until: float = -math.inf
     first_wave: FirstWave | None = None
-    suspicion: Suspicion | None = None  # why it would search for the knee, as of the last step
+    suspicion: str | None = None  # why it would search for the knee, as of the last step
     latest: Cohort | None = None
     peers: PeerDetector = field(default_factory=PeerDetector)
 
@@ -111,7 +111,7 @@ class Open:
         if self.suspicion and self.latest:
             known.baseline, self.first_wave = self.latest, None
 
-    def _judge(self, cohort: Cohort, known: Knowledge, demand: Demand) -> Suspicion | None:
+    def _judge(self, cohort: Cohort, known: Knowledge, demand: Demand) -> str | None:
         self.latest = cohort
         if cohort.first_began <= known.baseline.first_began:
             self._settle_baseline(cohort, known, demand)
@@ -122,7 +122,7 @@ class Open:
             return ROSE
         if self.first_wave:
             if self.first_wave.queued(delay, demand):
-                return Suspicion("the first calls may have queued")
+                return "the first calls may have queued"
             if demand.now > self.young_until or self.first_wave.is_cleared(cohort, delay, demand):
                 self.first_wave = None
         if demand.waiting and delay.value < RISE:  # a rise that is not yet sure stops the growth
@@ -136,11 +136,11 @@ class Open:
         if demand.waiting and first.last_began - first.first_began < WAVE * first.call_time:
             self.headroom.grow(GROWTH * len(first.latencies), demand)
 
-    def _judge_unsettled(self, known: Knowledge, demand: Demand) -> Suspicion | None:
+    def _judge_unsettled(self, known: Knowledge, demand: Demand) -> str | None:
         """A queue shows in the ages of calls long before they end."""
         timeline, baseline = known.timeline, known.baseline
         if self.first_wave and timeline.timed_out_at > -math.inf:
-            return Suspicion("the first calls are timing out")
+            return "the first calls are timing out"
         if baseline.settled and self._had_backlog(known, demand):
             pending = timeline.next(COHORT, baseline.call_time)
             if pending and pending.delay_over(baseline).low > RISE:
