@@ -425,6 +425,31 @@ def test_the_ceiling_answers_only_to_errors_that_load_may_cause(pattern, of_load
     assert least <= ceiling.limit <= most
 
 
+def lane_after(marks, limit=20):
+    """A lane that has had successes (.) and overloads (x), one a second and each at its limit."""
+    lane = Lane(0.25, 0.02, limit)
+    for step, mark in enumerate(marks):
+        demand = replace(DEMAND, now=NOW + step, limit=lane.limit, in_flight=lane.limit)
+        outcome = Outcome.SUCCESS if mark == "." else Outcome.OVERLOAD
+        lane.add(Sample(NOW + step, 0.01, 0.01, None, outcome, lane.limit), demand)
+    return lane
+
+
+@pytest.mark.parametrize(("then", "recovers"), [("..x.x", True), ("..xxx", False)])
+def test_stray_errors_do_not_stop_the_recovery_from_an_outage(then, recovers):
+    assert (lane_after("x" * 50 + then + "." * 8).limit >= 17) is recovers
+
+
+@pytest.mark.parametrize(
+    ("marks", "change", "reason"),
+    [("x" * 9 + ".", -1, "overload"), ("x" * 9 + ".x", 1, "giving slots back")],
+)
+def test_the_reason_for_a_ceilings_move_fits_its_direction(marks, change, reason):
+    lane = lane_after(marks)
+    lane.decide(20)
+    assert reason in lane.decide(lane.limit - change).reason
+
+
 def test_the_calls_that_a_crash_broke_off_do_not_hold_the_limit_down_afterwards():
     lane = Lane(0.25, 0.02, 20)
     for step, mark in enumerate("b" * 20 + "u" * 50 + "." * 8):

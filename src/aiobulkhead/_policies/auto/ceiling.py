@@ -45,6 +45,7 @@ COLLAPSE = 0.5  # so is a fall to this part in one spell; more rebounds into a c
 # After one, the ceiling returns to REBOUND of where it was, within REBOUND_CALLS successes. More or
 # sooner runs into a quota again; less or later is slow to recover.
 REBOUND, REBOUND_CALLS = 0.9, 8
+STRAYS = 2  # errors that do not stop that; fewer leave a flaky dependency idle, more waste calls
 
 
 @dataclass(slots=True)
@@ -123,11 +124,15 @@ class Recovery:
     spell_began: float | None
     kept: float = 0.0  # older calls that succeeded in it; infinite if even one call was too many
     target: float = 0.0
+    spare_errors: int = 0  # that will not stop the return to `target`
     down: bool = False
     down_at: float = -math.inf
     busy: float = 0.0  # seconds that successes have taken since then
 
     def failed(self, slots: float, outage: bool, demand: Demand) -> None:
+        if self.spare_errors:
+            self.spare_errors -= 1
+            return
         if self.spell_began is None:
             self.spell_began, self.good, self.target = demand.now, slots, 0.0
             self.kept = 0.0
@@ -147,6 +152,7 @@ class Recovery:
         if self.spell_began is not None and call.began >= self.spell_began:
             # If some calls were served, it was a burst beyond what the dependency takes.
             self.target = min(REBOUND * self.good, self.kept or math.inf) if self.down else 0.0
+            self.spare_errors = STRAYS if self.down and self.kept == math.inf else 0
             self.spell_began, self.down = None, False
         self.kept += 1
         # A dependency that went on serving some calls has a quota, which a leap would flood.
@@ -188,7 +194,7 @@ class Ceiling:
         self._alarm, self._in_a_row = ErrorAlarm(), 0
         self._bound: Bound | None = None
         self._share = self._background = 0.0  # of errors: all, and those that load does not cause
-        self.reason, self.routine = "", True
+        self.reason, self.routine = "", True  # of the last cut, or of lifting it
 
     @property
     def limit(self) -> float:
@@ -238,7 +244,7 @@ class Ceiling:
         alarm.share = min(0.999, share + (1 - share) * EXCUSED * self._background)
 
     def _give_back(self, bound: Bound, call: Sample) -> None:
-        self.reason, self.routine = "calls succeed: giving slots back", True
+        self.routine = True
         bound.successes, bound.unused = bound.successes + 1, bound.unused + 1
         bound.test.succeeded(call)
         bound.proven |= self._share < PROVEN * self._rate and bound.unused <= bound.slots

@@ -18,6 +18,7 @@ TIMEOUT = 3
 UNREACHABLE = "no connection can be made"
 OVERLOADED = "the dependency reports overload, as with a 429, a 503 or a timeout"
 FAILING = "calls are failing"
+SUCCEEDING = "calls succeed: giving slots back"
 
 
 class Lane:
@@ -108,7 +109,8 @@ class Lane:
         if (limit := int(self._held_by.limit)) == in_force:
             return None
         cause = self._held_by if limit < in_force else before
-        return Decision(limit, cause.reason, cause.routine)
+        gives_back = limit > in_force and cause is not self.law and cause.limit < math.inf
+        return Decision(limit, SUCCEEDING if gives_back else cause.reason, cause.routine)
 
     def _lowest(self) -> Ceiling | LatencyLaw:
         lowest: Ceiling | LatencyLaw = self.law
