@@ -277,3 +277,19 @@ async def test_calls_that_become_slower_for_good_on_a_server_with_room_are_all_s
     await offer(30, 40, slower, seed=2)
     assert bulkhead.stats().rejected == refused
     assert len(served) > 1000
+
+
+@on_virtual_time
+async def test_kinds_that_all_become_slower_for_good_are_searched_only_once():
+    bulkhead, rng = Bulkhead("dep", max_wait=0), random.Random(1)
+
+    async def request(mean):
+        with suppress(BulkheadFull):
+            async with bulkhead.acquire(kind=rng.choice("ab")):
+                await asyncio.sleep(mean * rng.uniform(0.8, 1.2))
+
+    await offer(30, 30, partial(request, 0.05))
+    await offer(30, 60, partial(request, 0.6))
+    refused = bulkhead.stats().rejected
+    await offer(30, 120, partial(request, 0.6), seed=2)
+    assert bulkhead.stats().rejected == refused > 0

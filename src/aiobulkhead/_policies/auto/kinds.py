@@ -37,6 +37,7 @@ class Kinds:
         self._new_lane = new_lane
         self._kinds: dict[str | None, Kind] = {}
         self._sightings: Counter[str | None] = Counter()
+        self._whole_was_limiting = False
 
     @property
     def limits(self) -> dict[str | None, int]:
@@ -83,8 +84,13 @@ class Kinds:
 
     def search(self, whole: LatencyLaw, demand: Demand) -> None:
         """Have each law that suspects a queue search for it, or `whole` if all kinds share it."""
+        was_limiting, self._whole_was_limiting = self._whole_was_limiting, whole.limiting
         if whole.limiting:
             return  # a kind's delay is then the whole's, or what is left of it
+        if was_limiting:  # any delay that is left would start the same search again
+            for kind in self._kinds.values():
+                kind.lane.law.rule_out_queue()
+            return
         suspects = [kind for kind in self.busy(demand.now) if kind.lane.law.suspicion]
         laws = [kind.lane.law for kind in suspects] + [whole] * bool(whole.suspicion)
         if shared := next((law for law in laws if self._is_shared(law, demand)), None):
@@ -97,7 +103,8 @@ class Kinds:
         for kind in suspects:
             if suspicion := kind.lane.law.suspicion:
                 kind.lane.law.search(kind.demand, suspicion)
-        whole.dismiss_suspicion()
+        if whole.suspicion:
+            whole.rule_out_queue()
 
     def _fails_alone(self, kind: Kind) -> bool:
         return kind.error_share > FAILING and any(

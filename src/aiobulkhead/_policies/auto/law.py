@@ -145,9 +145,10 @@ class LatencyLaw:
             self._state = Search.begin(suspicion, busy, trusts, known, demand)
             self._publish("open", ROOM)
 
-    def dismiss_suspicion(self) -> None:
+    def rule_out_queue(self) -> None:
+        """Another law has explained any delay, so take the latest calls for the baseline."""
         if self._known and isinstance(self._state, Open):
-            self._state.dismiss_suspicion(self._known)
+            self._state.rule_out_queue(self._known)
 
     def override(self, demand: Demand) -> None:
         """Go on from a limit that an operator has set, and drop any measurement that it spoilt."""

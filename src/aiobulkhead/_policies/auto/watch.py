@@ -106,9 +106,9 @@ class Open:
     def trusts_baseline(self, demand: Demand) -> bool:
         return self.first_wave is None and (demand.waiting or demand.now > self.young_until)
 
-    def dismiss_suspicion(self, known: Knowledge) -> None:
-        """There is no queue: calls now take as long as the latest did."""
-        if self.suspicion and self.latest:
+    def rule_out_queue(self, known: Knowledge) -> None:
+        """Calls now take as long as the latest did."""
+        if self.latest:
             known.baseline, self.first_wave = self.latest, None
 
     def _judge(self, cohort: Cohort, known: Knowledge, demand: Demand) -> str | None:
