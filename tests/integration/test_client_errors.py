@@ -231,8 +231,10 @@ def test_s3_slow_down_is_overload_and_other_errors_follow_their_status(replying)
 def test_failed_s3_upload_is_read_as_the_error_inside_it(replying, tmp_path, status, code, outcome):
     (file := tmp_path / "SlowDown").touch()
     url = replying(status, f"<Error><Code>{code}</Code></Error>", {"Retry-After": 3})
+    # With threads, a race in s3transfer's shutdown now and then unlinks the error inside.
+    config = boto3.s3.transfer.TransferConfig(use_threads=False)
     with raises(boto3.exceptions.S3UploadFailedError, outcome, wait=3):
-        aws("s3", url).upload_file(str(file), "bucket", "key")
+        aws("s3", url).upload_file(str(file), "bucket", "key", Config=config)
 
 
 def test_s3_download_that_keeps_timing_out_is_overload(replying, tmp_path, monkeypatch):
