@@ -33,6 +33,7 @@ SWITCHES: dict[str, dict[str, object]] = {
     "trying one more call in a hang": {"law.SILENCE": math.inf},
     "the ceiling": {"ceiling.ALARM_ERRORS": math.inf},
     "the test for a background": {"ceiling.TEST_ERRORS": math.inf},
+    "excusing the usual errors": {"ceiling.MOST_USUAL": 0},
     "the rebound after an outage": {"ceiling.REBOUND": 1e-9},
 }
 

@@ -440,6 +440,12 @@ def test_stray_errors_do_not_stop_the_recovery_from_an_outage(then, recovers):
     assert (lane_after("x" * 50 + then + "." * 8).limit >= 17) is recovers
 
 
+@pytest.mark.parametrize(("before", "recovers"), [("." * 32 + "x", True), ("." * 33, False)])
+def test_only_errors_that_were_usual_before_are_excused_at_the_lowest_limit(before, recovers):
+    burst, strays = "xxx." * 40, ("." * 32 + "x") * 18
+    assert (lane_after(before * 45 + burst + strays).limit >= 17) is recovers
+
+
 @pytest.mark.parametrize(
     ("marks", "change", "reason"),
     [("x" * 9 + ".", -1, "overload"), ("x" * 9 + ".x", 1, "giving slots back")],

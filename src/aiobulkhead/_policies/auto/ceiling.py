@@ -40,6 +40,9 @@ EXCUSED = 1.3  # times its share, for the errors that a background explains; les
 FADE = 0.99  # what each error under a ceiling leaves of a background; more excuses real overloads
 FORGET = 2  # a background is at most this many times the share of errors; less forgets it by chance
 SHARE_CALLS = 100  # over which the share of errors is taken; fewer forget a background by chance
+# Errors that set no ceiling are usual, and are excused under one that has hit the lowest limit.
+# They are counted over USUAL_CALLS, up to MOST_USUAL. Fewer calls or more excuse real overloads.
+USUAL_CALLS, MOST_USUAL = 500, 0.08
 OUTAGE = 8  # errors in a row that are an outage; fewer happen by chance, more waste calls
 COLLAPSE = 0.5  # so is a fall to this part in one spell; more rebounds into a cap, less is slow
 # After one, the ceiling returns to REBOUND of where it was, within REBOUND_CALLS successes. More or
@@ -171,6 +174,7 @@ class Bound:
     unused: int = 0  # successes since it last held a caller back
     backlog: bool = False  # callers were waiting at the last error
     proven: bool = False  # errors became rare while it held callers back
+    excused: float = 0.0  # errors for each success that were usual before it
 
     @property
     def limit(self) -> int:
@@ -186,7 +190,7 @@ class Ceiling:
 
     __slots__ = (
         *("_alarm", "_background", "_bound", "_in_a_row", "_of_load", "_rate", "_share"),
-        *("reason", "routine"),
+        *("_usual", "reason", "routine"),
     )
 
     def __init__(self, rate: float, of_load: bool) -> None:
@@ -194,6 +198,7 @@ class Ceiling:
         self._alarm, self._in_a_row = ErrorAlarm(), 0
         self._bound: Bound | None = None
         self._share = self._background = 0.0  # of errors: all, and those that load does not cause
+        self._usual = 0.0  # errors for each success, while there is no ceiling
         self.reason, self.routine = "", True  # of the last cut, or of lifting it
 
     @property
@@ -207,7 +212,8 @@ class Ceiling:
     @property
     def idle(self) -> bool:
         """Whether a new one would do as well."""
-        return self._bound is None and not self._alarm.errors and self._share < 0.1 / SHARE_CALLS
+        forgotten = max(self._share, self._usual) < 0.1 / SHARE_CALLS
+        return self._bound is None and not self._alarm.errors and forgotten
 
     def tick(self, demand: Demand) -> None:
         if self._bound and demand.unmet and demand.limit >= self._bound.limit:
@@ -219,7 +225,10 @@ class Ceiling:
         self._background = min(self._background, FORGET * self._share)
         if self._bound:
             self._give_back(self._bound, call)
-        elif self._alarm.errors and self._alarm.succeeded(call, self._rate):
+            return
+        self._usual -= self._usual / USUAL_CALLS
+        if self._alarm.errors and self._alarm.succeeded(call, self._rate):
+            self._usual = min(MOST_USUAL, self._usual + self._alarm.errors / USUAL_CALLS)
             self._alarm = ErrorAlarm()
 
     def failed(
@@ -252,7 +261,8 @@ class Ceiling:
             bound.slots += rebound
         elif not bound.recovery.down:
             haste = 1 + (bound.successes / (PATIENCE * (1 / self._rate + bound.slots))) ** 2
-            excused = EXCUSED * self._background / max(0.01, 1 - self._background)
+            background_odds = self._background / max(0.01, 1 - self._background)
+            excused = EXCUSED * max(bound.excused, background_odds)
             bound.slots += min(1, self._rate / (1 - self._rate) * haste) + excused * bound.cut
         if bound.slots > bound.test.floor + 1 + bound.cut:
             bound.test = BackgroundTest(max(bound.test.floor, TEST_LEVEL * bound.slots))
@@ -275,6 +285,8 @@ class Ceiling:
                 self._background = self._share = share
             else:
                 bound.slots = test.floor
+        if bound.limit <= demand.min_limit:  # any sooner, a fleet's processes share unevenly
+            bound.excused = self._usual
         bound.recovery.failed(bound.slots, outage, demand)
 
     def lift(self, reason: str) -> None:
