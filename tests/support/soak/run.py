@@ -18,16 +18,18 @@ from tqdm import tqdm
 
 from .blocks import Blocks
 from .findings import Findings
-from .http import HttpTraffic
+from .http import HOSTS, THREADS, HttpTraffic
 
 ROUND_SECONDS, FEWEST_ROUNDS = 30, 3
 SPARE_ROUNDS = 4  # on a busy machine, a short run may need them to meet its rarest events
 # Histories and caches fill up to their bounds; a leak of one block in ten calls exceeds this
 # within a full run.
 ALLOWED_BLOCKS = 5000
-# A few cancellations in a thousand strand a connection in httpcore, until the transport
-# replaces that pool. Were it never replaced, a full run would strand many times this.
-STRANDED = 8
+# A few cancellations in a hundred strand a connection in httpcore, until the transport replaces
+# that pool. Were it never replaced, they would fill it within a minute.
+STRANDED = 16
+# urllib3 drops a dead idle connection only on taking it, and the check takes one for each host.
+SPARE_SOCKETS = STRANDED + HOSTS * (THREADS - 1)
 
 
 class Soak:
@@ -68,7 +70,7 @@ class Soak:
             await load.check_at_rest()
         await expect("tasks", tasks, lambda: len(asyncio.all_tasks()))
         await expect("threads", threads, threading.active_count)
-        await expect("sockets left", 0, lambda: max(0, open_sockets() - sockets - STRANDED))
+        await expect("sockets left", 0, lambda: max(0, open_sockets() - sockets - SPARE_SOCKETS))
 
     async def run(self, seconds: float) -> None:
         rounds, memory = max(FEWEST_ROUNDS, round(seconds / ROUND_SECONDS)), self.findings.memory
