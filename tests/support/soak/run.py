@@ -22,9 +22,9 @@ from .http import HOSTS, THREADS, HttpTraffic
 
 ROUND_SECONDS, FEWEST_ROUNDS = 30, 3
 SPARE_ROUNDS = 4  # on a busy machine, a short run may need them to meet its rarest events
-# Histories and caches fill up to their bounds; a leak of one block in ten calls exceeds this
-# within a full run.
-ALLOWED_BLOCKS = 5000
+# Histories and caches take up to about 7,000 to fill, which is slow for the hosts that are called
+# only between rounds. A leak of one block in ten calls exceeds this within a full run.
+ALLOWED_BLOCKS = 10_000
 # A few cancellations in a hundred strand a connection in httpcore, until the transport replaces
 # that pool. Were it never replaced, they would fill it within a minute.
 STRANDED = 16
